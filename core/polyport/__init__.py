@@ -1,0 +1,22 @@
+"""Polyport: write a model once, and run it on the best kernels that the machine proves it can run."""
+
+from typing import TYPE_CHECKING, Any
+
+from polyport.errors import PolyportError
+from polyport.results import CompletionOutput, Logprob, RequestOutput
+from polyport.sampling_params import LoRARequest, SamplingParams
+
+if TYPE_CHECKING:
+    from polyport.llm import LLM
+
+__version__ = "0.1.0"
+__all__ = ["LLM", "CompletionOutput", "LoRARequest", "Logprob", "PolyportError", "RequestOutput", "SamplingParams"]
+
+
+def __getattr__(name: str) -> Any:
+    # Importing torch takes seconds, which `polyport --help` should not pay.
+    if name == "LLM":
+        from polyport.llm import LLM
+
+        return LLM
+    raise AttributeError(f"module 'polyport' has no attribute {name!r}")

@@ -1,0 +1,104 @@
+"""One step's ragged batch: the only per-step state that a model or a kernel sees."""
+
+from __future__ import annotations
+
+import enum
+import operator
+from dataclasses import dataclass, field
+from functools import cached_property, reduce
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from polyport.recording import Recording
+    from polyport.registry.kernel import Kernel
+
+
+class RowKind(enum.Flag):
+    """What a sequence's rows are. The scheduler records it: a one-token prompt is not a decode."""
+
+    DECODE = enum.auto()
+    CONTINUED = enum.auto()
+    """Prompt rows that follow cached tokens."""
+    FRESH = enum.auto()
+    """Prompt rows that start their sequence."""
+    PROMPT = CONTINUED | FRESH
+    ANY = DECODE | PROMPT
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Sequences laid end to end, one row per token. Decoding sequences come first.
+
+    A padding sequence has one row, with slot -1, and a context of 0. Its output may be anything.
+    """
+
+    kinds: tuple[RowKind, ...]
+    host_query_starts: np.ndarray
+    host_context_lens: np.ndarray
+    query_starts: Tensor
+    """int32 [sequences + 1]: the first row of each sequence, then the row count."""
+    context_lens: Tensor
+    """int32 [sequences]: the tokens each sequence can see, this step's included."""
+    page_table: Tensor
+    """int32 [sequences, width]. Entries past a sequence's last page may hold anything."""
+    token_ids: Tensor
+    """int64 [rows]."""
+    positions: Tensor
+    """int64 [rows], or [3, rows] for three-axis rope."""
+    slots: Tensor
+    """int64 [rows]: page * page_size + offset, where each row's K and V go. -1 is never written."""
+    output_rows: Tensor | None = None
+    """int64: the rows that need logits, or None for all of them."""
+    recording: Recording | None = None
+    """Set while the step is being recorded for replay."""
+    _plans: dict[Kernel, Any] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def rows(self) -> int:
+        return len(self.slots)
+
+    @property
+    def sequences(self) -> int:
+        return len(self.kinds)
+
+    @cached_property
+    def kind(self) -> RowKind:
+        """All the kinds of row that are present."""
+        return reduce(operator.or_, set(self.kinds))
+
+    @cached_property
+    def host_query_lens(self) -> np.ndarray:
+        return np.diff(self.host_query_starts)
+
+    def spans(self) -> list[tuple[slice, int]]:
+        """Each sequence's rows and context length."""
+        starts = self.host_query_starts.tolist()
+        return list(zip(map(slice, starts, starts[1:]), self.host_context_lens.tolist(), strict=True))
+
+    def plan(self, kernel: Kernel) -> Any:
+        """The kernel's plan for this batch, made once and shared by all layers."""
+        if kernel not in self._plans:
+            self._plans[kernel] = kernel.plan(self)
+        return self._plans[kernel]
+
+    def outputs(self, hidden: Tensor) -> Tensor:
+        """Drop the rows that need no logits."""
+        return hidden if self.output_rows is None else hidden.index_select(0, self.output_rows)
+
+    def part(self, first: int, stop: int) -> Batch:
+        """The batch of sequences `first` up to `stop`."""
+        start, end = int(self.host_query_starts[first]), int(self.host_query_starts[stop])
+        return Batch(
+            kinds=self.kinds[first:stop],
+            host_query_starts=self.host_query_starts[first : stop + 1] - start,
+            host_context_lens=self.host_context_lens[first:stop],
+            query_starts=self.query_starts[first : stop + 1] - start,
+            context_lens=self.context_lens[first:stop],
+            page_table=self.page_table[first:stop],
+            token_ids=self.token_ids[start:end],
+            positions=self.positions[..., start:end],
+            slots=self.slots[start:end],
+        )

@@ -1,0 +1,54 @@
+"""From `config.json` to a model without weights."""
+
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+
+from polyport.checkpoint.files import ModelFiles, reporting
+from polyport.errors import CheckpointError, OptionError
+from polyport.layers.config import unsupported
+from polyport.layers.model import Model
+from polyport.options import DTYPE_NAMES
+from polyport.platform import Platform
+from polyport.registry.plugins import MODELS
+
+# Each changes the result when it has any other value than these.
+_NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
+    "quantization_config": (None, {}),
+    "compression_config": (None, {}),
+    "quantization": (None,),
+    "dual_chunk_attention_config": (None,),
+    "per_layer_config": (None, {}),
+    "is_causal": (None, True),
+}
+
+
+def read_config(files: ModelFiles) -> tuple[type[Model], Any]:
+    """The model's class, and its transformers config with old and new spellings made alike."""
+    data = files.read_json("config.json")
+    model_type, architectures = data.get("model_type"), data.get("architectures") or []
+    if model_type not in MODELS.names():
+        raise CheckpointError(
+            f"unknown architecture {architectures or ''} with model_type {model_type!r}: "
+            f"the supported model types are {', '.join(MODELS.names())}"
+        )
+    kind: type[Model] = MODELS.load(model_type)
+    if architectures and not any(name in architectures for name in kind.architectures):
+        raise unsupported("architectures", architectures, ", ".join(kind.architectures))
+    for field, neutral in _NEUTRAL_VALUES.items():
+        if data.get(field) not in neutral:
+            raise unsupported(field, data[field])
+    with reporting(f"config.json of {files.name} is not valid"):
+        return kind, AutoConfig.for_model(**data)
+
+
+def choose_dtype(name: str, config: Any, platform: Platform) -> torch.dtype:
+    if name == "auto":
+        stored = config.dtype or torch.float32
+        return stored if stored in platform.dtypes else platform.dtypes[0]
+    dtype = getattr(torch, DTYPE_NAMES[name])
+    if dtype not in platform.dtypes:
+        supported = ", ".join(str(each).removeprefix("torch.") for each in platform.dtypes)
+        raise OptionError(f"this {platform.name} device has no {name}: choose from {supported}")
+    return dtype

@@ -1,0 +1,80 @@
+"""The cases that every backend faces: each op's own, and the runs that real blocks are made of."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from polyport.conformance.batches import Extent, example_extents
+from polyport.ops import (
+    OPS,
+    Add,
+    CacheWrite,
+    GatedActivation,
+    HeadNorm,
+    Keep,
+    Linear,
+    Norm,
+    Op,
+    PagedAttention,
+    Rope,
+    SplitHeads,
+)
+from polyport.ops.rope import YarnScaling
+from polyport.platform import Platform
+from polyport.registry.kernel import Candidate, Kernel, candidates
+
+
+class Case(NamedTuple):
+    candidate: Candidate
+    extents: list[Extent]
+
+
+def accepted_cases(
+    backend: str, kernels: Sequence[type[Kernel]], platform: Platform, dtype: torch.dtype
+) -> Iterator[Case]:
+    """Every case to which one of the kernels has no objection, with its fewest rows and with many."""
+    runs = [(op,) for kind in OPS if not kind.free for op in kind.cases(dtype)]
+    runs += [layer[start:] for layer in _layers(dtype) for start in range(len(layer))]
+    for kernel in kernels:
+        for candidate in dict.fromkeys(found for run in runs for found in candidates(backend, kernel, run)):
+            if not candidate.objections(platform):
+                for rows in dict.fromkeys((kernel.rows[:1], kernel.rows)):
+                    yield Case(candidate, example_extents(kernel.kinds, rows))
+
+
+def _layers(dtype: torch.dtype) -> Iterator[tuple[Op, ...]]:
+    """A plain layer, then odd sizes with every option, in both rope styles."""
+    heads: dict[str, Any] = {"dtype": dtype, "heads": 4, "kv_heads": 2, "head_dim": 64}
+    attention = PagedAttention(**heads, scale=0.125, layout="HND")
+    yield _layer(128, Rope(**heads, theta=1e4), attention, GatedActivation(dtype=dtype, width=192), plain=True)
+    heads |= {"heads": 3, "kv_heads": 1, "head_dim": 72}
+    rope = Rope(**heads, theta=1e4, rotary_dim=36, scaling=YarnScaling(factor=4, amplitude=1.2, original_context=512))
+    attention = PagedAttention(**heads, scale=0.2, window=(70, 0), softcap=3.0, sinks=True, page_size=32)
+    activation = GatedActivation(dtype=dtype, width=75, activation="gelu_tanh")
+    yield _layer(50, rope, attention, activation, plain=False)
+    rope = replace(rope, interleaved=True, sections=(6, 6, 6), interleaved_sections=True)
+    attention = replace(attention, window=None, alibi_slopes=(0.3, 0.1, 0.02), sqrt_alibi=True)
+    yield _layer(50, rope, attention, activation, plain=False)
+
+
+def _layer(
+    width: int, rope: Rope, attention: PagedAttention, activation: GatedActivation, plain: bool
+) -> tuple[Op, ...]:
+    dtype = rope.dtype
+    heads: dict[str, Any] = {name: getattr(rope, name) for name in ("dtype", "heads", "kv_heads", "head_dim")}
+    norm = Norm(dtype=dtype, width=width, eps=1e-5 if plain else 0.3, offset=0.0 if plain else 1.0)
+    keep, add = Keep(dtype=dtype, width=width), Add(dtype=dtype, width=width)
+
+    def linear(in_features: int, out_features: int) -> Linear:
+        return Linear(dtype=dtype, in_features=in_features, out_features=out_features, bias=not plain)
+
+    return (
+        *(keep, norm, linear(width, rope.packed_width), SplitHeads(**heads)),
+        *(() if plain else (HeadNorm(**heads, eps=0.1, offset=1.0),)),
+        *(rope, CacheWrite(**heads, layout=attention.layout, page_size=attention.page_size), attention),
+        *(linear(rope.heads * rope.head_dim, width), add),
+        *(keep, norm, linear(width, 2 * activation.width), activation, linear(activation.width, width), add),
+        *(norm, replace(linear(width, 301), bias=False, scale=1.0 if plain else 0.5, float32_output=True)),
+    )

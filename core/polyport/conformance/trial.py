@@ -1,0 +1,104 @@
+"""One kernel, one batch, and the same inputs through the reference."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from polyport.batch import Batch
+from polyport.conformance.batches import Extent, example_batch
+from polyport.kv_cache import CacheFormat, KVCache
+from polyport.ops import CacheOp, CacheWrite, Op, PagedAttention, Rope, Step
+from polyport.platform import Platform
+from polyport.registry.kernel import Candidate, line_up, stack_effect
+from polyport.weights import PLAIN, Weight
+
+
+@dataclass
+class Scene:
+    """Seeded steps, a batch and inputs for a candidate's run. Two scenes of one run hold equal values."""
+
+    steps: list[Step]
+    batch: Batch
+    inputs: list[Tensor]
+    cache: KVCache | None
+
+
+def make_scene(candidate: Candidate, platform: Platform, extents: Sequence[Extent], packed: bool = True) -> Scene:
+    run, device = candidate.run, platform.device
+    generator = torch.Generator(device).manual_seed(0)
+    cached = next((op for op in run if isinstance(op, CacheOp)), None)
+    form = CacheFormat(cached.layout, cached.page_size) if cached else CacheFormat()
+    axes = 3 if any(isinstance(op, Rope) and op.sections for op in run) else 1
+    batch, pages = example_batch(extents, form.page_size, device, axes)
+    steps = []
+    for op in run:
+        step = Step(op, {name: Weight(shape, op.dtype) for name, shape in op.weight_shapes().items()})
+        for weight in step.weights.values():
+            if packed and len(weight.shape) > 1:
+                weight.layout = candidate.kernel.matrix_layout(op, platform) or PLAIN
+            weight.fill_randomly(generator)
+        steps.append(step)
+    inputs: list[Tensor] = []
+    for op, borrowed in zip(run, stack_effect(run), strict=True):
+        if borrowed:
+            inputs[:0] = op.example_inputs(batch, generator)[:borrowed]
+    if cached is None:
+        return Scene(steps, batch, inputs, None)
+    cache = KVCache(cached.kv_heads, cached.head_dim, cached.dtype)
+    cache.allocate(pages, form, device)
+    _fill_history(cache, batch, generator)
+    for step in steps:
+        step.cache = cache
+    if isinstance(run[0], PagedAttention):
+        write = CacheWrite(dtype=cached.dtype, heads=0, kv_heads=0, head_dim=0, page_size=form.page_size)
+        write.reference(batch, steps[0], *inputs[-3:])
+    return Scene(steps, batch, inputs, cache)
+
+
+def _fill_history(cache: KVCache, batch: Batch, generator: torch.Generator) -> None:
+    """Random values for the tokens of earlier steps, and NaN everywhere else."""
+    page_size, device = cache.keys.shape[1], generator.device
+    earlier = batch.context_lens - batch.query_starts.diff()
+    at = torch.arange(batch.page_table.shape[1] * page_size, device=device)
+    sequence, token = (at < earlier[:, None]).nonzero().T
+    for pool in (cache.keys, cache.values):
+        values = torch.randn(len(token), *pool.shape[2:], generator=generator, device=device)
+        pool.fill_(torch.nan)[batch.page_table[sequence, token // page_size], token % page_size] = values.to(pool.dtype)
+
+
+def run_references(run: Sequence[Op], scene: Scene) -> list[Tensor]:
+    stack = list(scene.inputs)
+    for op, step in zip(run, scene.steps, strict=True):
+        stack[-op.inputs :] = op.reference(scene.batch, step, *stack[-op.inputs :])
+    return stack
+
+
+def trial(candidate: Candidate, platform: Platform, extents: Sequence[Extent]) -> str | None:
+    """How the kernel's outputs or cache differ from the reference's, or None if they agree."""
+    ours, theirs = make_scene(candidate, platform, extents), make_scene(candidate, platform, extents, packed=False)
+    kernel = candidate.kernel(candidate.ops, platform)
+    platform.fence().synchronize()  # kernels may read weights and old pages ahead of their turn
+    actual = kernel.run(kernel.plan(ours.batch), line_up(candidate.ops, ours.steps), *ours.inputs)
+    expected = run_references(candidate.run, theirs)
+    if [(x.shape, x.dtype) for x in actual] != [(x.shape, x.dtype) for x in expected]:
+        return "its outputs have the wrong shapes or types"
+    real = theirs.batch.slots >= 0
+    pairs = {f"output {i}": (x[real], y[real]) for i, (x, y) in enumerate(zip(actual, expected, strict=True))}
+    if ours.cache and theirs.cache:
+        pairs["the key cache"] = ours.cache.keys.flatten(0, 1), theirs.cache.keys.flatten(0, 1)
+        pairs["the value cache"] = ours.cache.values.flatten(0, 1), theirs.cache.values.flatten(0, 1)
+    tolerance = max(op.tolerance for op in candidate.run)
+    for name, (x, y) in pairs.items():
+        error = worst_row_error(x, y)
+        if not error <= tolerance:
+            return f"{name} is off by {error:.2g} of its size, where {tolerance:.2g} is allowed"
+    return None
+
+
+def worst_row_error(actual: Tensor, expected: Tensor) -> float:
+    """NaN counts as right only where the reference has it too: in cache memory that nothing wrote."""
+    unwritten = actual.isnan() & expected.isnan()
+    actual, expected = (x.float().masked_fill(unwritten, 0).reshape(len(x), -1) for x in (actual, expected))
+    return ((actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-6)).max().item()

@@ -1,0 +1,57 @@
+"""One answer of a request: a sequence with its sampling parameters, its output and its reasons to stop."""
+
+from typing import Any
+
+from polyport.engine.scheduler import Sequence
+from polyport.engine.text import TextStream
+from polyport.results import CompletionOutput, FinishReason, RequestOutput
+from polyport.sampling_params import SamplingParams
+
+
+class Answer(Sequence):
+    def __init__(
+        self,
+        request: RequestOutput,
+        params: SamplingParams,
+        *,
+        key: int,
+        salt: bytes,
+        max_len: int,
+        end_ids: frozenset[int],
+        tokenizer: Any,
+        streaming: bool,
+    ) -> None:
+        """Adds its output to the request. `key` seeds its random draws."""
+        prompt = request.prompt_token_ids
+        self.request, self.params, self.key = request, params, key
+        self.output = CompletionOutput(len(request.outputs), logprobs=None if params.logprobs is None else [])
+        request.outputs.append(self.output)
+        self.scores_prompt = params.prompt_logprobs is not None and self.output.index == 0
+        limit = min(max_len, len(prompt) + (params.max_tokens or max_len))
+        super().__init__(list(prompt), limit, reusable=0 if self.scores_prompt else limit, salt=salt)
+        self.stop_ids = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else end_ids)
+        self._text = tokenizer and TextStream(tokenizer, prompt, params.skip_special_tokens, params.stop_strings)
+        # Otherwise one call at the end decodes everything, which is much cheaper.
+        self._decodes_each_token = bool(tokenizer and (streaming or params.stop_strings))
+
+    def take(self, token: int) -> bool:
+        """Record a token that the scheduler has accepted. Returns whether it was the last."""
+        output = self.output
+        output.token_ids.append(token)
+        if token in self.stop_ids:
+            asked_for = token in (self.params.stop_token_ids or ())
+            return self.finish("stop", token if asked_for else None, spoken=len(output.token_ids) - 1)
+        if self._decodes_each_token:
+            if stop := self._text.push(token, may_stop=len(output.token_ids) > self.params.min_tokens):
+                return self.finish("stop", stop)
+            output.text = self._text.settled
+        return len(self.tokens) >= self.limit and self.finish("length")
+
+    def finish(self, reason: FinishReason, cause: str | int | None = None, spoken: int | None = None) -> bool:
+        """Only the first `spoken` tokens become text."""
+        if self._text:
+            self.output.text = self._text.finish(() if self._decodes_each_token else self.output.token_ids[:spoken])
+        if self.output.index == 0:
+            self.request.num_cached_tokens = self.cached_tokens or 0
+        self.output.finish_reason, self.output.stop_reason = reason, cause
+        return True

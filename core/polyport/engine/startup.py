@@ -1,0 +1,72 @@
+"""From a model's name to a warm engine: read, bind, load, allocate, record."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from polyport.checkpoint.architecture import choose_dtype, read_config
+from polyport.checkpoint.files import ModelFiles, reporting
+from polyport.checkpoint.tensors import StoredTensors, fill_weights
+from polyport.engine.capacity import check_room, fit_capacity
+from polyport.engine.engine import Engine
+from polyport.engine.runner import Runner
+from polyport.errors import OutOfMemoryError
+from polyport.layers.chain import Chain
+from polyport.layers.model import Model
+from polyport.ops import Sample, Step
+from polyport.options import EngineOptions
+from polyport.platform import Platform
+from polyport.registry.binding import Binding, bind
+
+
+@dataclass
+class BoundModel:
+    """A model with its kernels chosen and no weights yet."""
+
+    config: Any
+    model: Model
+    sample: Chain
+    binding: Binding
+    stored: StoredTensors | None
+
+
+def bind_model(files: ModelFiles, platform: Platform, options: EngineOptions, to_load: bool) -> BoundModel:
+    """Unless it is `to_load`, only the config is read."""
+    kind, config = read_config(files)
+    dtype = choose_dtype(options.dtype, config, platform)
+
+    def build() -> Model:
+        with reporting(f"config.json of {files.name} is not valid"):
+            return kind(config, dtype)
+
+    model, stored = build(), None
+    if to_load:
+        check_room(model, platform, options)
+    if to_load and options.load_format != "dummy":
+        stored = StoredTensors(files.weight_files())
+        if config.tie_word_embeddings and not stored.tie(*kind.tied_tensors):
+            config.tie_word_embeddings = False
+            model = build()
+        stored.check(model)
+    sample = Chain(Step(Sample(dtype=torch.float32, vocabulary=model.vocabulary)))
+    with torch.inference_mode(), platform.active():
+        binding = bind([*model.chains(), sample], platform, options.backend, model.wishes)
+    return BoundModel(config, model, sample, binding, stored)
+
+
+@torch.inference_mode()
+def start_engine(bound: BoundModel, platform: Platform, options: EngineOptions) -> Engine:
+    model, form = bound.model, bound.binding.cache_format
+    try:
+        with platform.active():
+            fill_weights(model, bound.stored, platform.device, options.seed or 0)
+            capacity = fit_capacity(model, platform, options, form.page_size)
+            for cache in model.caches():
+                cache.allocate(capacity.pages, form, platform.device)
+            runner = Runner(model, bound.sample, platform, capacity, replay=not options.enforce_eager)
+            if platform.records_at_start:
+                runner.record_all()
+    except torch.OutOfMemoryError as error:
+        raise OutOfMemoryError(f"too little memory to start: {error}") from error
+    return Engine(runner, platform, capacity, options.enable_prefix_caching)

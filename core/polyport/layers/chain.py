@@ -1,0 +1,56 @@
+"""A composite op: a short sequence of steps, which binding covers with kernels."""
+
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from polyport.batch import Batch, RowKind
+from polyport.ops import Op, Step
+from polyport.registry.kernel import Kernel, Steps, line_up
+from polyport.registry.rules import Phase
+
+
+class Call(NamedTuple):
+    kernel: Kernel
+    span: range
+    """The steps that it runs."""
+    inputs: int
+    """How many tensors it takes from the stack."""
+
+
+class Chain(nn.Module):
+    def __init__(self, *steps: Step) -> None:
+        super().__init__()
+        self.steps = steps
+        self._band_starts: list[int] = []
+        self._table: dict[tuple[RowKind, int], list[tuple[Kernel, Steps, int]]] = {}
+
+    @property
+    def ops(self) -> tuple[Op, ...]:
+        return tuple(step.op for step in self.steps)
+
+    def install(self, table: Mapping[Phase, Sequence[Call]]) -> None:
+        self._band_starts = sorted({phase.rows.start for phase in table})
+        lined_up = {
+            call: (call.kernel, line_up(call.kernel.ops, self.steps[call.span.start : call.span.stop]), call.inputs)
+            for call in set().union(*table.values())
+        }
+        self._table = {
+            (kinds, rows.start): [lined_up[call] for call in calls] for (kinds, rows), calls in table.items()
+        }
+
+    def kernels(self, kinds: RowKind, rows: int) -> list[tuple[Kernel, Steps, int]]:
+        """The table's entry for a step."""
+        return self._table[kinds, self._band_starts[bisect_right(self._band_starts, rows) - 1]]
+
+    def forward(self, batch: Batch, *tensors: Tensor) -> Tensor:
+        """Returns the top of the stack. The first input may be overwritten if it serves as a residual."""
+        stack = list(tensors)
+        for kernel, steps, count in self.kernels(batch.kind, tensors[0].shape[0]):
+            if batch.recording:
+                stack[-count:] = batch.recording.add(kernel, steps, batch, stack[-count:])
+            else:
+                stack[-count:] = kernel.run(batch.plan(kernel), steps, *stack[-count:])
+        return stack[-1]

@@ -1,0 +1,100 @@
+"""Reading the parts of a transformers config that model families share. What we cannot honour is refused."""
+
+import math
+from typing import Any
+
+from polyport.errors import CheckpointError
+from polyport.ops.dense import Activation
+from polyport.ops.rope import LinearScaling, Llama3Scaling, YarnScaling
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+def unsupported(field: str, value: object, supported: str = "") -> CheckpointError:
+    hint = f": choose from {supported}" if supported else ""
+    return CheckpointError(f"config.json has {field}={value!r:.200}, which is not supported{hint}")
+
+
+def read_sizes(config: Any, *names: str) -> list[int]:
+    for name in names:
+        if not isinstance(getattr(config, name), int) or getattr(config, name) < 1:
+            raise CheckpointError(f"{name} in config.json must be a positive integer, not {getattr(config, name)!r}")
+    return [getattr(config, name) for name in names]
+
+
+def read_activation(config: Any) -> Activation:
+    if config.hidden_act not in _ACTIVATIONS:
+        raise unsupported("hidden_act", config.hidden_act, ", ".join(_ACTIVATIONS))
+    return _ACTIVATIONS[config.hidden_act]
+
+
+def read_rope(config: Any) -> dict[str, Any]:
+    """The fields of a `Rope` spec, for one-axis positions."""
+    width, heads, kv_heads = read_sizes(config, "hidden_size", "num_attention_heads", "num_key_value_heads")
+    if heads % kv_heads:
+        raise CheckpointError(f"config.json has {heads} attention heads, not a multiple of its {kv_heads} KV heads")
+    head_dim = getattr(config, "head_dim", None) or width // heads
+    parameters = config.rope_parameters
+    rotary_dim = int(head_dim * parameters.get("partial_rotary_factor", 1.0))
+    if rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
+        raise CheckpointError(f"config.json asks to rotate {rotary_dim} of a head's {head_dim} channels")
+    return {
+        "heads": heads,
+        "kv_heads": kv_heads,
+        "head_dim": head_dim,
+        "theta": float(parameters["rope_theta"]),
+        "rotary_dim": None if rotary_dim == head_dim else rotary_dim,
+        "scaling": _read_scaling(parameters, config.max_position_embeddings),
+    }
+
+
+def _read_scaling(parameters: dict[str, Any], max_positions: int) -> LinearScaling | None:
+    match parameters["rope_type"]:
+        case "default":
+            return None
+        case "linear":
+            return LinearScaling(factor=parameters["factor"])
+        case "llama3":
+            return Llama3Scaling(
+                original_context=parameters["original_max_position_embeddings"],
+                **{name: parameters[name] for name in ("factor", "low_freq_factor", "high_freq_factor")},
+            )
+        case "yarn":
+            original = parameters["original_max_position_embeddings"]
+            factor = parameters["factor"] or max_positions / original
+            return YarnScaling(
+                factor=factor,
+                amplitude=parameters.get("attention_factor") or _yarn_amplitude(parameters, factor),
+                original_context=original,
+                beta_fast=parameters.get("beta_fast") or 32,
+                beta_slow=parameters.get("beta_slow") or 1,
+                truncate=parameters.get("truncate", True),
+            )
+    raise unsupported("rope_type", parameters["rope_type"], "default, linear, llama3, yarn")
+
+
+def _yarn_amplitude(parameters: dict[str, Any], factor: float) -> float:
+    growth = 0.1 * math.log(max(factor, 1))
+    if parameters.get("mscale") and parameters.get("mscale_all_dim"):
+        return (1 + growth * parameters["mscale"]) / (1 + growth * parameters["mscale_all_dim"])
+    return 1 + growth
+
+
+def read_max_context(config: Any, scaling: LinearScaling | None) -> int:
+    """YaRN is switched on by adding it to a config, whose `max_position_embeddings` stays as it was."""
+    stretched = int(scaling.original_context * scaling.factor) if isinstance(scaling, YarnScaling) else 0
+    return max(*read_sizes(config, "max_position_embeddings"), stretched)
+
+
+def read_layer_window(config: Any, layer: int) -> int | None:
+    """The window of a family that lists its `layer_types`."""
+    kind = config.layer_types[layer]
+    if kind not in ("full_attention", "sliding_attention"):
+        raise unsupported("layer_types", kind, "full_attention, sliding_attention")
+    return read_sizes(config, "sliding_window")[0] if kind == "sliding_attention" else None

@@ -1,0 +1,200 @@
+"""The Python interface."""
+
+import gc
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from hashlib import blake2b
+from typing import Any, Self
+
+import numpy as np
+
+from polyport.checkpoint.files import ModelFiles
+from polyport.checkpoint.generation import read_generation_defaults
+from polyport.checkpoint.tokenizer import read_tokenizer
+from polyport.engine.answer import Answer
+from polyport.engine.engine import Engine
+from polyport.engine.startup import bind_model, start_engine
+from polyport.errors import CheckpointError, PolyportError, RequestError
+from polyport.options import EngineOptions
+from polyport.progress import progress_bar
+from polyport.prompts import Conversation, Prompt, PromptReader, Tokenized
+from polyport.registry.discovery import open_platform
+from polyport.registry.report import explain
+from polyport.results import RequestOutput
+from polyport.sampling_params import LoRARequest, SamplingParams
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
+
+
+class LLM:
+    """A model, loaded from a hub name or a folder. The keyword arguments are the fields of `EngineOptions`.
+
+    Threads may share one: their requests then share steps.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self.options = chosen = EngineOptions.from_arguments(options)
+        self.platform = open_platform(chosen.device)
+        files = ModelFiles(os.fspath(model), chosen.revision)
+        bound = bind_model(files, self.platform, chosen, to_load=True)
+        tokenizer = (
+            read_tokenizer(ModelFiles(chosen.tokenizer)) if chosen.tokenizer else read_tokenizer(files, bound.config)
+        )
+        if chosen.tokenizer and tokenizer is None:
+            raise CheckpointError(f"{chosen.tokenizer} has no tokenizer files")
+        self._defaults = read_generation_defaults(files, bound.config, tokenizer, chosen.generation_config == "auto")
+        self._engine: Engine | None = start_engine(bound, self.platform, chosen)
+        self._tokenizer, self._explanation = tokenizer, explain(bound.binding)
+        self.vocabulary_size, self.max_model_len = bound.model.vocabulary, self._engine.capacity.max_len
+        self.prompts = PromptReader(tokenizer, self.vocabulary_size, self.max_model_len)
+        self._seeds = np.random.default_rng(None if chosen.seed is None else chosen.seed % 2**64)
+        self._lock = threading.RLock()
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        lora_request: Adapters = None,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """One result for each prompt, in order. Every prompt is checked before any runs."""
+        listed = [prompts] if isinstance(prompts, str | Mapping) or not hasattr(prompts, "__iter__") else list(prompts)
+        return self._complete(_read_each(self.prompts.read, listed), sampling_params, lora_request, use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        lora_request: Adapters = None,
+        use_tqdm: bool = True,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer one conversation of OpenAI messages, or each of a list of them."""
+        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        options = {
+            "chat_template": chat_template,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "tools": tools,
+        } | (chat_template_kwargs or {})
+        prompts = _read_each(lambda each: self.prompts.read_chat(each, **options), messages if several else [messages])
+        return self._complete(prompts, sampling_params, lora_request, use_tqdm)
+
+    def stream(
+        self, prompt: Prompt | Tokenized, sampling_params: SamplingParams | None = None
+    ) -> Iterator[RequestOutput]:
+        """Yield the same result again as it grows. Closing the iterator aborts the request."""
+        tokenized = prompt if isinstance(prompt, Tokenized) else self.prompts.read(prompt)
+        answers = self._answers(tokenized, self._complete_params(sampling_params), streaming=True)
+        return (answers[0].request for _ in self._drive(answers))
+
+    def results(
+        self, prompts: Sequence[Tokenized], params: Params = None, use_tqdm: bool = True
+    ) -> Iterator[RequestOutput]:
+        """Yield each result, in order, as soon as it and all before it have finished."""
+        if isinstance(params, list | tuple):
+            if len(params) != len(prompts):
+                raise RequestError(f"there are {len(prompts)} prompts and {len(params)} sampling parameters")
+            completed = _read_each(self._complete_params, params)
+        else:
+            completed = [self._complete_params(params)] * len(prompts)
+        groups = [self._answers(prompt, own) for prompt, own in zip(prompts, completed, strict=True)]
+        steps = self._drive([answer for group in groups for answer in group])
+        with closing(steps), progress_bar("Generating", len(groups), "prompt", use_tqdm) as bar:
+            for group in groups:
+                for answer in group:
+                    while answer.output.finish_reason is None:
+                        next(steps, None)
+                bar.update()
+                yield group[0].request
+
+    def get_tokenizer(self) -> Any:
+        return self.prompts.tokenizer
+
+    def explain(self) -> str:
+        """Which backend runs each op, and why not the others."""
+        return self._explanation
+
+    def close(self) -> None:
+        """Abort what is running, and give the memory back."""
+        with self._lock:
+            if self._engine:
+                self._engine.reset()
+                self._engine = None
+                gc.collect()
+                self.platform.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            raise PolyportError("this LLM has been closed")
+        return self._engine
+
+    def _complete(
+        self, prompts: list[Tokenized], params: Params, adapters: Adapters, use_tqdm: bool
+    ) -> list[RequestOutput]:
+        if any(adapters) if isinstance(adapters, list | tuple) else adapters:
+            raise RequestError("lora_request is not supported by this version")
+        return list(self.results(prompts, params, use_tqdm))
+
+    def _complete_params(self, params: Any) -> SamplingParams:
+        if not isinstance(params, SamplingParams | None):
+            raise RequestError(f"sampling parameters must be a SamplingParams, not {type(params).__name__}")
+        params = self._defaults.complete(params or SamplingParams())
+        self.prompts.check_token_ids(params.stop_token_ids or (), "stop_token_ids")
+        self.prompts.check_token_ids(list(params.logit_bias or ()), "logit_bias")
+        if max(params.logprobs or 0, params.prompt_logprobs or 0) > self.vocabulary_size:
+            raise RequestError(f"logprobs and prompt_logprobs cannot exceed the vocabulary, {self.vocabulary_size}")
+        if params.stop_strings and self._tokenizer is None:
+            raise RequestError("stop strings need a tokenizer, and this model has none")
+        return params
+
+    def _answers(self, prompt: Tokenized, params: SamplingParams, streaming: bool = False) -> list[Answer]:
+        scores: Any = None if params.prompt_logprobs is None else [None]
+        request = RequestOutput(prompt.text, prompt.token_ids, [], prompt_logprobs=scores)
+        seeds = self._seeds if params.seed is None else np.random.default_rng(params.seed % 2**64)
+        salt = b"" if prompt.salt is None else blake2b(ascii(prompt.salt).encode()).digest()
+        shared = {"max_len": self.max_model_len, "end_ids": self._defaults.end_ids, "tokenizer": self._tokenizer}
+        return [
+            Answer(request, params, key=key, salt=salt, streaming=streaming, **shared)
+            for key in seeds.integers(2**63, size=params.n).tolist()
+        ]
+
+    def _drive(self, answers: list[Answer]) -> Iterator[None]:
+        """Step the engine until these answers are finished. Leaving early aborts them."""
+        try:
+            with self._lock:
+                self.engine.add(answers)
+            for answer in answers:
+                while answer.output.finish_reason is None:
+                    with self._lock:
+                        self.engine.step()
+                    yield
+        finally:
+            with self._lock:
+                if self._engine:
+                    self._engine.abort(answers)
+
+
+def _read_each(read: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    results = []
+    for index, item in enumerate(items):
+        try:
+            results.append(read(item))
+        except RequestError as error:
+            raise RequestError(f"request {index}: {error}" if len(items) > 1 else str(error)) from None
+    return results

@@ -1,0 +1,88 @@
+"""An op is a frozen spec with its reference, its cases and its tolerance. A step is an op with its tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from polyport.batch import Batch
+from polyport.kv_cache import KVCache
+from polyport.weights import Shape, Weight
+
+ROLES = ("decoder", "vision", "draft")
+Tensors = tuple[Tensor, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Op:
+    """What is known of an operation at load. A field with a default is an option that a kernel must claim.
+
+    Ops work on a stack of tensors: each takes `inputs` from the top and leaves `outputs` there.
+    A kernel may overwrite an input only where the op's docstring says so.
+    """
+
+    name: ClassVar[str]
+    """What a pin calls it."""
+    inputs: ClassVar[int] = 1
+    outputs: ClassVar[int] = 1
+    free: ClassVar[bool] = False
+    """It only makes views, so it needs no kernel."""
+    per_sequence: ClassVar[bool] = False
+    """Rows see other rows of their sequence. Each sequence may then go to its own kernel."""
+    reference_waits: ClassVar[bool] = False
+    """The reference moves data to or from the host, so a device graph cannot hold it."""
+
+    dtype: torch.dtype
+    role: str = "decoder"
+
+    def reference(self, batch: Batch, step: Step, *tensors: Tensor) -> Tensors:
+        """The definition of the op, in plain PyTorch."""
+        raise NotImplementedError
+
+    @classmethod
+    def cases(cls, dtype: torch.dtype) -> Iterator[Op]:
+        """Specs that every backend faces."""
+        raise NotImplementedError
+
+    @property
+    def tolerance(self) -> float:
+        """The largest error of a row, relative to that row's size."""
+        return {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}[self.dtype]
+
+    def row_shapes(self) -> tuple[Shape, ...]:
+        """The shape of one row of each input."""
+        raise NotImplementedError
+
+    def weight_shapes(self) -> dict[str, Shape]:
+        return {}
+
+    def example_inputs(self, batch: Batch, generator: torch.Generator) -> Tensors:
+        return tuple(self._random((batch.rows, *shape), generator) for shape in self.row_shapes())
+
+    def input_rows(self, batch: Batch, first: int, stop: int) -> tuple[slice, ...]:
+        """The rows of each input that belong to sequences `first` up to `stop`."""
+        return (slice(batch.host_query_starts[first], batch.host_query_starts[stop]),) * self.inputs
+
+    def shrunk(self) -> Self:
+        """A spec with the same inputs that is cheap to probe: a whole vocabulary is not."""
+        return self
+
+    def _random(self, shape: Shape, generator: torch.Generator) -> Tensor:
+        return torch.randn(shape, generator=generator, device=generator.device).to(self.dtype)
+
+
+@dataclass(eq=False)
+class Step:
+    """An op at one place in a model, with the weights and the cache that it uses there."""
+
+    op: Any
+    weights: dict[str, Weight] = field(default_factory=dict)
+    cache: KVCache = None  # type: ignore[assignment]  # only cache ops read it, and they always have one
+
+    def tensor(self, name: str) -> Tensor | None:
+        """A weight's data in its agreed layout, or None if this op has no such weight."""
+        return self.weights[name].data if name in self.weights else None

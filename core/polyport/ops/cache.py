@@ -1,0 +1,66 @@
+"""Writing and copying the paged cache."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from polyport.batch import Batch
+from polyport.kv_cache import CacheFormat, CacheLayout
+from polyport.ops.base import Op, Step, Tensors
+from polyport.ops.stack import HeadsOp
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheOp(HeadsOp):
+    """An op that uses `step.cache`. Binding sets the layout and the page size to suit every kernel that shares it."""
+
+    reference_waits = True
+
+    layout: CacheLayout = CacheFormat.layout
+    page_size: int = CacheFormat.page_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheWrite(CacheOp):
+    """q, k, v -> the same, with k and v stored at `batch.slots`."""
+
+    name = "cache_write"
+
+    def reference(self, batch: Batch, step: Step, *tensors: Tensor) -> Tensors:
+        _, k, v = tensors
+        real = batch.slots >= 0
+        where = batch.slots[real] // self.page_size, batch.slots[real] % self.page_size
+        step.cache.keys[where], step.cache.values[where] = k[real], v[real]
+        return tensors
+
+    @classmethod
+    def cases(cls, dtype: torch.dtype) -> Iterator[Op]:
+        yield cls(dtype=dtype, heads=4, kv_heads=2, head_dim=64)
+        yield cls(dtype=dtype, heads=3, kv_heads=3, head_dim=72, layout="HND", page_size=32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PageCopy(CacheOp):
+    """int64 source pages, target pages -> nothing. No page is both, and no target repeats."""
+
+    name = "page_copy"
+    inputs = 2
+    outputs = 0
+    reference_waits = False
+
+    def reference(self, batch: Batch, step: Step, *tensors: Tensor) -> Tensors:
+        sources, targets = tensors
+        for pool in (step.cache.keys, step.cache.values):
+            pool[targets] = pool[sources]
+        return ()
+
+    def example_inputs(self, batch: Batch, generator: torch.Generator) -> Tensors:
+        pages = batch.page_table[0].long()
+        return pages[:1], (pages[:1] + 1) % 2
+
+    @classmethod
+    def cases(cls, dtype: torch.dtype) -> Iterator[Op]:
+        yield cls(dtype=dtype, heads=4, kv_heads=2, head_dim=64)
+        yield cls(dtype=dtype, heads=3, kv_heads=3, head_dim=72, layout="HND", page_size=32)

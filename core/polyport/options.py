@@ -1,0 +1,66 @@
+"""The arguments of `LLM`. Each is also a command-line flag."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from polyport.errors import OptionError
+from polyport.fields import BOOLEAN, SEED, TEXT, Check, check_fields, integer, number, one_of, only, option
+
+DTYPE_NAMES = {
+    **{name: name for name in ("bfloat16", "float16", "float32")},
+    **{"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"},  # noqa: PIE800
+}
+_DEVICE = Check(lambda value: isinstance(value, str) or hasattr(value, "spare_memory"), "a name or a Platform")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    device: Any = option("auto", _DEVICE, "auto, or a platform such as cuda or cpu, with an optional :index.")
+    backend: str | None = option(None, TEXT, "A backend's name, or pins such as attention=sdpa,norm=reference.")
+    dtype: str = option("auto", one_of("auto", *DTYPE_NAMES), "auto (the checkpoint's), bfloat16, float16 or float32.")
+    load_format: str = option("auto", one_of("auto", "safetensors", "dummy"), "dummy makes seeded random weights.")
+    revision: str | None = option(None, TEXT, "A branch, tag or commit on the hub.")
+    tokenizer: str | None = option(None, TEXT, "A hub name or folder, if not the model's.")
+    trust_remote_code: bool = option(False, BOOLEAN, "Accepted, but a checkpoint's code never runs.")
+    generation_config: str = option("auto", one_of("auto", "none"), "none ignores the model's sampling defaults.")
+    max_model_len: int | None = option(None, integer(2), "The most tokens in a prompt and its answer together.")
+    max_num_seqs: int = option(256, integer(1, 65536), "The most sequences that run at once.")
+    max_num_batched_tokens: int | None = option(None, integer(1, 2**20), "The most tokens in one step.")
+    kv_cache_memory_bytes: int | None = option(None, integer(1), "The size of the KV cache.")
+    gpu_memory_utilization: float | None = option(
+        None, number(0, 1, above_low=True), "The share of the device's memory to use: 0.9, or 0.5 on a CPU."
+    )
+    enable_prefix_caching: bool = option(True, BOOLEAN, "Reuse the cache of prompts that begin alike.")
+    enforce_eager: bool = option(False, BOOLEAN, "Never record and replay steps.")
+    seed: int | None = option(None, SEED, "Seeds dummy weights, and requests without a seed of their own.")
+
+    quantization: str | None = option(None, only(None))
+    kv_cache_dtype: str = option("auto", only("auto"))
+    speculative_config: dict[str, Any] | None = option(None, only(None))
+    enable_lora: bool = option(False, only(False))
+    max_loras: int | None = option(None, only(None))
+    max_lora_rank: int | None = option(None, only(None))
+    tensor_parallel_size: int = option(1, only(1))
+    pipeline_parallel_size: int = option(1, only(1))
+    data_parallel_size: int = option(1, only(1))
+    ulysses_sequence_parallel_size: int = option(1, only(1))
+    enable_shift_parallel: bool = option(False, only(False))
+    shift_parallel_threshold: int | None = option(None, only(None))
+    distributed_executor_backend: str | None = option(None, only(None))
+
+    def __post_init__(self) -> None:
+        check_fields(self, OptionError)
+
+    @classmethod
+    def from_arguments(cls, arguments: dict[str, Any]) -> "EngineOptions":
+        """Takes what Python callers pass: paths, torch dtypes and torch devices too."""
+        known = [each.name for each in fields(cls)]
+        if unknown := sorted(arguments.keys() - set(known)):
+            raise OptionError(f"unknown argument {', '.join(unknown)}: the arguments are {', '.join(known)}")
+        return cls(**{name: _as_text(value) for name, value in arguments.items()})
+
+
+def _as_text(value: Any) -> Any:
+    if type(value).__module__ == "torch":
+        return str(value).removeprefix("torch.")
+    return str(value) if hasattr(value, "__fspath__") else value

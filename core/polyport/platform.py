@@ -1,0 +1,104 @@
+"""A platform says where tensors live. It is the only object that knows the device."""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
+from typing import ClassVar, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from polyport.kv_cache import CacheFormat
+from polyport.recording import Recorder
+from polyport.registry.rules import Rule
+
+
+class Fence(Protocol):
+    """A point in the device's queue of work. torch's events fit."""
+
+    def query(self) -> bool:
+        """Has the device passed it?"""
+
+    def synchronize(self) -> None:
+        """Wait until it has."""
+
+
+class _PassedFence:
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        pass
+
+
+class Platform(ABC):
+    """The defaults suit a device that finishes each call before it returns."""
+
+    name: ClassVar[str]
+    api_version: ClassVar[int]
+    """The plugin API that the subclass was written for."""
+    is_accelerator: ClassVar[bool] = True
+    """`--device auto` prefers accelerators, and a fall back to the reference on one is announced."""
+
+    device: torch.device
+    parallelism: int = 1
+    """Cores or multiprocessors: how many pieces of work fill the chip."""
+    local_memory: int = 48 * 1024
+    """The bytes of fast memory that one such piece may fill."""
+    features: frozenset[str] = frozenset()
+    """What backends may rely on here, such as `triton`."""
+    dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16, torch.float32)
+    """Best first."""
+    rules: tuple[Rule, ...] = ()
+    """Default backend priorities, highest first."""
+    cache_format: CacheFormat = CacheFormat()
+    """Used unless a preferred kernel needs another."""
+    max_batched_tokens: int = 8192
+    memory_utilization: float = 0.9
+    """The default for `gpu_memory_utilization`."""
+    replay_sizes: tuple[int, ...] = ()
+    """Ascending row counts. A decode step is padded to the next one, and replayed from its recording."""
+    records_at_start: bool = True
+    """Record every size at start, each after one plain run. Otherwise a size is recorded when it first comes."""
+
+    @abstractmethod
+    def __init__(self, index: int | None = None) -> None:
+        """Open the device, or raise `DeviceError`."""
+
+    @classmethod
+    @abstractmethod
+    def absence(cls) -> str | None:
+        """What is missing and how to get it, or None if this machine has such a device."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, str]:
+        """The chip and its driver. Probe verdicts are kept only while this stays the same."""
+
+    @abstractmethod
+    def spare_memory(self, utilization: float) -> int:
+        """The bytes that we may still take, if only this share of the device's memory may be in use."""
+
+    def active(self) -> AbstractContextManager[object]:
+        """A context in which kernels launch on this device."""
+        return nullcontext()
+
+    def fence(self) -> Fence:
+        """Mark the end of the work queued so far."""
+        return _PassedFence()
+
+    def host_buffer(self, nbytes: int) -> Tensor:
+        """Host bytes that the device can copy from without making the host wait."""
+        return torch.empty(nbytes, dtype=torch.uint8)
+
+    def recorder(self) -> Recorder:
+        """Needed only with `replay_sizes`. Recordings made by one recorder never run at the same time."""
+        raise NotImplementedError
+
+    def close(self) -> None:  # noqa: B027 (optional)
+        """Give back threads and cached memory. The platform may be used again afterwards."""
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        """Copy an array to the device without waiting."""
+        source = torch.from_numpy(array)
+        staged = self.host_buffer(array.nbytes).view(source.dtype).view(source.shape).copy_(source)
+        return staged.to(self.device, non_blocking=True)

@@ -1,0 +1,1 @@
+"""Backends offer kernels, and binding picks among them once, at load."""

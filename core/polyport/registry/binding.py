@@ -1,0 +1,166 @@
+"""Binding: settle the cache format, cover every chain for every phase, and build the kernels."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import product
+
+from polyport.batch import RowKind
+from polyport.errors import BindingError
+from polyport.kv_cache import CacheFormat
+from polyport.layers.chain import Call, Chain
+from polyport.ops import OPS, CacheOp, Op
+from polyport.platform import Platform
+from polyport.registry.cover import Choice, Coverer, disobeyed
+from polyport.registry.discovery import Catalogue, find_backends
+from polyport.registry.kernel import Candidate, Kernel, candidates, stack_effect
+from polyport.registry.probe import Prober
+from polyport.registry.router import Router
+from polyport.registry.rules import REFERENCE, Phase, Rule, parse_pins
+from polyport.weights import PLAIN
+
+logger = logging.getLogger(__name__)
+
+_FORMATS = [CacheFormat(layout, size) for size in (16, 32, 64, 128, 256) for layout in ("NHD", "HND")]  # type: ignore[arg-type]
+_MIXES = [RowKind(bits) for bits in range(1, RowKind.ANY.value + 1)]
+
+
+@dataclass
+class Binding:
+    """The outcome, with every reason kept."""
+
+    platform: Platform
+    catalogue: Catalogue
+    cache_format: CacheFormat
+    tables: dict[tuple[Op, ...], dict[Phase, list[Choice]]]
+    """For each distinct sequence of ops."""
+
+    def choices(self) -> Iterator[tuple[Phase, Choice]]:
+        """Every entry for a step with one kind of row, with attention listed by the length of a sequence."""
+        for table in self.tables.values():
+            for phase, choices in table.items():
+                if len(phase.kinds) == 1:
+                    for choice in choices:
+                        for each, leaf in (choice.routes or {phase: choice}).items():
+                            yield each, replace(leaf, span=choice.span)
+
+
+def bind(
+    chains: Sequence[Chain],
+    platform: Platform,
+    backend: str | None = None,
+    wishes: Sequence[Rule] = (),
+    catalogue: Catalogue | None = None,
+) -> Binding:
+    """Give each chain its table and each weight its layout. `backend` holds the user's pins, and `wishes` the model's.
+
+    Where chains share a weight, the earlier one decides its layout.
+    """
+    catalogue = catalogue or find_backends(platform)
+    names = {op.name for op in OPS if not op.free} | {op.name for chain in chains for op in chain.ops if not op.free}
+    pins = parse_pins(backend, names)
+    for pin in pins:
+        _check_available(pin.backend, catalogue)
+    rules = [*pins, *wishes, *platform.rules]
+    sequences = list(dict.fromkeys(chain.ops for chain in chains))
+    form = _agree_cache_format(sequences, platform, Coverer(platform, catalogue, rules))
+
+    coverer = Coverer(platform, catalogue, rules, Prober(platform, catalogue.versions).failure)
+    phases = [Phase(*pair) for pair in product(_MIXES, coverer.bands)]
+    formatted = {ops: _in_format(ops, form) for ops in sequences}
+    tables = {ops: {phase: coverer.cover(ops, phase) for phase in phases} for ops in formatted.values()}
+    binding = Binding(platform, catalogue, form, tables)
+    _check_bare_pins(binding, pins)
+    _announce_fallbacks(binding, pins)
+
+    builder = _KernelBuilder(platform)
+    calls = {ops: {phase: list(map(builder.call, table[phase])) for phase in phases} for ops, table in tables.items()}
+    for chain in chains:
+        ops = formatted[chain.ops]
+        for step, op in zip(chain.steps, ops, strict=True):
+            step.op = op
+            for weight in step.weights.values():
+                weight.layout = coverer.layouts.get((op.role, weight.shape), PLAIN)
+        chain.install(calls[ops])
+    return binding
+
+
+def _check_available(backend: str, catalogue: Catalogue) -> None:
+    if backend in catalogue.unavailable:
+        raise BindingError(f"the backend {backend!r} is not available: {catalogue.unavailable[backend]}")
+    if backend != REFERENCE and backend not in catalogue.kernels:
+        known = sorted([REFERENCE, *catalogue.kernels, *catalogue.unavailable])
+        raise BindingError(f"unknown backend {backend!r}: choose from {', '.join(known)}")
+
+
+def _in_format(ops: Iterable[Op], form: CacheFormat) -> tuple[Op, ...]:
+    return tuple(
+        replace(op, layout=form.layout, page_size=form.page_size) if isinstance(op, CacheOp) else op for op in ops
+    )
+
+
+def _agree_cache_format(sequences: Sequence[tuple[Op, ...]], platform: Platform, coverer: Coverer) -> CacheFormat:
+    """The format under which the most preferred backends have no objection. Nothing is probed for this."""
+    cached = [ops for ops in sequences if any(isinstance(op, CacheOp) for op in ops)]
+
+    def ranks(form: CacheFormat) -> list[float]:
+        found: list[float] = []
+        for ops in (_in_format(ops, form) for ops in cached):
+            for phase in map(Phase._make, product(RowKind.ANY, coverer.bands)):
+                try:
+                    choices = coverer.cover(ops, phase)
+                except BindingError:
+                    return [float("inf")]
+                found += [each.rank for each in choices for index in each.span if isinstance(ops[index], CacheOp)]
+        return sorted(found)
+
+    return min(dict.fromkeys([platform.cache_format, *_FORMATS]), key=ranks)
+
+
+def _check_bare_pins(binding: Binding, pins: Sequence[Rule]) -> None:
+    """A bare name must serve each op that its backend implements, for at least some steps."""
+    for pin in (pin for pin in pins if pin.op is None and pin.backend != REFERENCE):
+        served = {
+            op for _, each in binding.choices() if each.candidate.backend == pin.backend for op in each.candidate.run
+        }
+        for _, choice in binding.choices():
+            for op in set(choice.candidate.run) - served:
+                offered = any(
+                    next(candidates(pin.backend, k, [op]), None) for k in binding.catalogue.kernels[pin.backend]
+                )
+                if offered and not any(other.op and other.names(op) for other in pins):
+                    raise disobeyed(pin, op, choice.refusals)
+
+
+def _announce_fallbacks(binding: Binding, pins: Sequence[Rule]) -> None:
+    fallen = {
+        op.name
+        for _, choice in binding.choices()
+        if choice.candidate.backend == REFERENCE
+        for op in choice.candidate.run
+        if not op.free and not any(pin.backend == REFERENCE and pin.names(op) for pin in pins)
+    }
+    if fallen and binding.platform.is_accelerator:
+        logger.warning("The slow reference runs %s. `polyport explain` says why.", ", ".join(sorted(fallen)))
+
+
+class _KernelBuilder:
+    """One kernel object for each candidate, so that all layers and phases share its plan."""
+
+    def __init__(self, platform: Platform) -> None:
+        self._platform = platform
+        self._kernel = cache(self._build)
+        self._router = cache(self._build_router)
+
+    def call(self, choice: Choice) -> Call:
+        routes = tuple((phase, route.candidate) for phase, route in choice.routes.items())
+        used = {candidate for _, candidate in routes} or {choice.candidate}
+        kernel = self._kernel(used.pop()) if len(used) == 1 else self._router(routes)
+        return Call(kernel, choice.span, sum(stack_effect(choice.candidate.run)))
+
+    def _build(self, candidate: Candidate) -> Kernel:
+        return candidate.kernel(candidate.ops, self._platform)
+
+    def _build_router(self, routes: tuple[tuple[Phase, Candidate], ...]) -> Kernel:
+        return Router(routes[0][1].run, self._platform, {phase: self._kernel(each) for phase, each in routes})

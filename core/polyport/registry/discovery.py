@@ -1,0 +1,58 @@
+"""What this machine has: the platform to use, and the backends that can run on it."""
+
+import logging
+from dataclasses import dataclass, field
+
+from polyport.errors import BindingError, DeviceError
+from polyport.platform import Platform
+from polyport.registry.kernel import Kernel
+from polyport.registry.plugins import BACKENDS, PLATFORMS
+
+logger = logging.getLogger(__name__)
+
+
+def open_platform(device: str | Platform) -> Platform:
+    """`device` is `auto`, or a platform's name with an optional `:index`."""
+    if isinstance(device, Platform):
+        return device
+    name, colon, index = device.partition(":")
+    if colon and not (index.isascii() and index.isdigit()):
+        raise DeviceError(f"the index in the device {device!r} must be a whole number")
+    kind: type[Platform] = _best_present() if name == "auto" else PLATFORMS.load(name)
+    if absence := kind.absence():
+        raise DeviceError(f"the device {name!r} is not available: {absence}")
+    return kind(int(index) if colon else None)
+
+
+def _best_present() -> type[Platform]:
+    present = []
+    for name in PLATFORMS.names():
+        try:
+            kind = PLATFORMS.load(name)
+            if kind.absence() is None:
+                present.append(kind)
+        except Exception as error:
+            logger.warning("Passing over the platform %s: %s", name, error)
+    if not present:
+        raise DeviceError("no platform is available: `polyport devices` says why")
+    return max(present, key=lambda kind: kind.is_accelerator)
+
+
+@dataclass
+class Catalogue:
+    """Each installed backend's kernels on one platform, or the reason why it has none."""
+
+    kernels: dict[str, tuple[type[Kernel], ...]] = field(default_factory=dict)
+    versions: dict[str, dict[str, str]] = field(default_factory=dict)
+    unavailable: dict[str, str] = field(default_factory=dict)
+
+
+def find_backends(platform: Platform) -> Catalogue:
+    catalogue = Catalogue()
+    for name in BACKENDS.names():
+        try:
+            backend = BACKENDS.load(name)
+            catalogue.kernels[name], catalogue.versions[name] = backend.load(platform), backend.versions()
+        except BindingError as error:
+            catalogue.unavailable[name] = str(error)
+    return catalogue

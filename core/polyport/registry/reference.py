@@ -1,0 +1,29 @@
+"""The backend of last resort: each op's own definition. It honours every field, on every platform."""
+
+from dataclasses import fields
+from functools import cache
+
+from torch import Tensor
+
+from polyport.batch import Batch
+from polyport.ops import Op, Tensors
+from polyport.platform import Platform
+from polyport.registry.kernel import DEVICE_GRAPH, Claim, Kernel, Steps
+
+
+class Reference(Kernel):
+    @classmethod
+    def matrix_layout(cls, op: Op, platform: Platform) -> None:
+        return None
+
+    def is_recorded_by(self, mechanism: str) -> bool:
+        return self.ops[0].free or (mechanism == DEVICE_GRAPH and not self.ops[0].reference_waits)
+
+    def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
+        return self.ops[0].reference(plan, steps[0], *tensors)
+
+
+@cache
+def reference_kernel(op: type[Op]) -> type[Kernel]:
+    """Made on demand, so that an op defined by a plugin has one too."""
+    return type(op.__name__, (Reference,), {"claims": (Claim(op, *(field.name for field in fields(op))),)})

@@ -1,0 +1,71 @@
+"""The binding table, for people and for programs."""
+
+from dataclasses import asdict
+from typing import Any
+
+from polyport.batch import RowKind
+from polyport.registry.binding import Binding
+from polyport.registry.cover import describe_kinds, describe_rows
+
+
+def report(binding: Binding) -> dict[str, Any]:
+    """One entry for each run of ops and the kernel that serves it."""
+    rows: dict[tuple[Any, ...], dict[RowKind, set[range]]] = {}
+    passed_over: dict[tuple[Any, ...], dict[str, dict[str, None]]] = {}
+    for phase, choice in sorted(binding.choices(), key=lambda entry: entry[1].span.start):
+        candidate = choice.candidate
+        if all(op.free for op in candidate.run):
+            continue
+        key = (candidate.run[0].role, tuple(op.name for op in candidate.run), candidate.backend, candidate.kernel)
+        rows.setdefault(key, {}).setdefault(phase.kinds, set()).add(phase.rows)
+        for name, reasons in choice.refusals.items():
+            if name != candidate.name:
+                passed_over.setdefault(key, {}).setdefault(name, {}).update(dict.fromkeys(reasons))
+    entries = [
+        {
+            "role": key[0],
+            "ops": list(key[1]),
+            "backend": key[2],
+            "kernel": key[3].__name__,
+            "when": _describe_phases(bands),
+            "passed_over": {name: list(reasons) for name, reasons in passed_over.get(key, {}).items()},
+        }
+        for key, bands in rows.items()
+    ]
+    return {
+        "platform": binding.platform.name,
+        "device": binding.platform.describe(),
+        "cache": asdict(binding.cache_format),
+        "bindings": entries,
+        "unavailable": binding.catalogue.unavailable,
+    }
+
+
+def _describe_phases(bands: dict[RowKind, set[range]]) -> list[dict[str, str]]:
+    kinds_by_rows: dict[range, RowKind] = {}
+    for kind, own in bands.items():
+        merged: list[range] = []
+        for band in sorted(own, key=lambda band: band.start):
+            start = merged.pop().start if merged and merged[-1].stop == band.start else band.start
+            merged.append(range(start, band.stop))
+        for rows in merged:
+            kinds_by_rows[rows] = kinds_by_rows.get(rows, kind) | kind
+    return [{"kinds": describe_kinds(kinds), "rows": describe_rows(rows)} for rows, kinds in kinds_by_rows.items()]
+
+
+def explain(binding: Binding) -> str:
+    data = report(binding)
+    lines = [
+        f"Platform {data['platform']}: {', '.join(data['device'].values())}",
+        f"Cache: {data['cache']['layout']}, {data['cache']['page_size']} tokens a page",
+        "",
+    ]
+    titles = [f"{entry['role']}: {' + '.join(entry['ops'])}" for entry in data["bindings"]]
+    width = max(map(len, titles))
+    for title, entry in zip(titles, data["bindings"], strict=True):
+        when = "; ".join(f"{phase['kinds']} steps, {phase['rows']}" for phase in entry["when"])
+        lines.append(f"{title:{width}}  {entry['backend']}.{entry['kernel']}  ({when})")
+        lines += [f"    not {name}: {'; '.join(reasons)}" for name, reasons in entry["passed_over"].items()]
+    if data["unavailable"]:
+        lines += ["", *(f"Backend {name} is unavailable: {why}" for name, why in data["unavailable"].items())]
+    return "\n".join(lines)

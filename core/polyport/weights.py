@@ -1,0 +1,57 @@
+"""A weight, and the one layout in which its kernels agreed to read it."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class WeightLayout:
+    """Row-major, as checkpoints store it. A backend subclasses this to pack matrices its own way."""
+
+    def pack(self, dense: Tensor) -> Tensor:
+        return dense
+
+    def unpack(self, packed: Tensor, shape: Shape) -> Tensor:
+        return packed
+
+    def rows(self, packed: Tensor, shape: Shape, indices: Tensor) -> Tensor:
+        """Some rows of the dense matrix, for a tied embedding."""
+        return packed.index_select(0, indices)
+
+
+PLAIN = WeightLayout()
+
+
+@dataclass(eq=False)
+class Weight:
+    """Declared with the model, given a layout by binding, and filled last."""
+
+    shape: Shape
+    dtype: torch.dtype
+    sources: dict[str, int] = field(default_factory=dict)
+    """The checkpoint tensors that are stacked to make it, each with its row count."""
+    layout: WeightLayout = PLAIN
+    data: Tensor = field(init=False, repr=False)
+
+    @property
+    def nbytes(self) -> int:
+        return torch.Size(self.shape).numel() * self.dtype.itemsize
+
+    def fill(self, dense: Tensor) -> None:
+        self.data = self.layout.pack(dense)
+
+    def fill_randomly(self, generator: torch.Generator) -> None:
+        """Values that keep activations near 1: matrices scaled by their width, and vectors around 1."""
+        mean, spread = (0.0, self.shape[-1] ** -0.5) if len(self.shape) > 1 else (1.0, 0.2)
+        dense = torch.empty(self.shape, dtype=self.dtype, device=generator.device)
+        self.fill(dense.normal_(mean, spread, generator=generator))
+
+    def dense(self) -> Tensor:
+        return self.layout.unpack(self.data, self.shape)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        return self.layout.rows(self.data, self.shape, indices)

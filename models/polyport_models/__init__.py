@@ -1,0 +1,1 @@
+"""Model families. Each file is architecture only, with no word about devices."""

@@ -1,0 +1,1 @@
+"""Platforms: where tensors live."""
