@@ -1,0 +1,55 @@
+"""Launching, with programmatic dependent launch where the chip has it.
+
+Such a kernel starts while the one before it still runs. Until `await_inputs` it may read only what no kernel of
+this step writes (weights, earlier tokens' pages, the batch), and may write nothing.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from polyport.platform import Platform
+from polyport.registry.kernel import DEVICE_GRAPH, Kernel, Ops
+
+
+class TritonKernel(Kernel):
+    recorded_by = frozenset({DEVICE_GRAPH})
+
+    def __init__(self, ops: Ops, platform: Platform) -> None:
+        super().__init__(ops, platform)
+        early = "dependent_launch" in platform.features
+        self.launch: dict[str, Any] = {"EARLY": True, "launch_pdl": True} if early else {"EARLY": False}
+
+
+def weight_of(step: Any, name: str = "weight") -> Tensor | None:
+    """For an optional claim's step. Triton compiles out whatever depends on a None."""
+    return step and step.tensor(name)
+
+
+def power_of_two(count: int, at_least: int = 1) -> int:
+    return max(1 << (count - 1).bit_length(), at_least)
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+@triton.jit
+def let_next_start(EARLY: tl.constexpr) -> None:
+    if EARLY:
+        tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def await_inputs(EARLY: tl.constexpr) -> None:
+    if EARLY:
+        tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor, EARLY: tl.constexpr) -> None:
+    """Ask for each pointer's line in L2, to keep memory busy during the wait."""
+    if EARLY:
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1)

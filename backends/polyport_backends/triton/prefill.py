@@ -1,0 +1,185 @@
+"""Flash attention for any ragged batch, over pages or over dense keys."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from polyport.batch import Batch
+from polyport.ops import Attention, PagedAttention, Tensors
+from polyport.platform import Platform
+from polyport.registry.kernel import Claim, Ops, Steps
+from polyport_backends.triton.heads import Heads, Strides, cache_offset, load_heads, store_heads
+from polyport_backends.triton.launch import TritonKernel, await_inputs, let_next_start
+from polyport_backends.triton.softmax import (
+    LOWEST,
+    SCORING_FIELDS,
+    Scoring,
+    absorb,
+    absorb_sinks,
+    shape_scores,
+    slopes_of,
+)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    queries: int
+    """Counts (token, head) pairs: the heads that share a KV head share a tile, and so its loads."""
+    keys: int
+    warps: int
+    stages: int
+
+
+@triton.jit
+def _find_sequence(
+    STARTS: tl.tensor, sequences: tl.tensor, tile: tl.tensor, H: tl.constexpr, T: tl.constexpr
+) -> tl.tensor:
+    """Sequence s owns the tiles from `its first pair // tile size + s`, which needs no plan from the host."""
+    before = -1
+    for first in range(0, sequences, 128):
+        each = first + tl.arange(0, 128)
+        first_tiles = tl.load(STARTS + each, each < sequences, 0) * H.group // T.queries + each
+        before += tl.sum(((each < sequences) & (first_tiles <= tile)).to(tl.int32))
+    return before
+
+
+@triton.jit
+def _sweep(
+    state: tl.tuple, q: tl.tensor, query_at: tl.tensor, heads: tl.tensor, K: tl.tensor, V: tl.tensor,
+    PAGES: tl.tensor, SLOPES: tl.tensor, start: tl.tensor, stop: tl.tensor, context: tl.tensor,
+    STRIDES: tl.constexpr, H: tl.constexpr, S: tl.constexpr, T: tl.constexpr, EDGE: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Keys `start` up to `stop`. Away from an edge, every query sees every one of them."""
+    peak, total, sums = state
+    for first in range(start, stop, T.keys):
+        key_at = tl.multiple_of(first, tl.constexpr(T.keys)) + tl.arange(0, T.keys)
+        valid = key_at < context if EDGE else None
+        if PAGES is not None:
+            page = tl.load(PAGES + tl.minimum(key_at, context - 1) // H.page_size)
+            k_at = cache_offset(page, key_at, 0, H)
+            v_at = k_at
+        else:
+            k_at, v_at = key_at.to(tl.int64) * STRIDES.k_row, key_at.to(tl.int64) * STRIDES.v_row
+        products = tl.dot(q, tl.trans(load_heads(K + k_at, valid, H)), input_precision="ieee")
+        distance = query_at[:, None] - key_at[None, :]
+        scores = shape_scores(products, distance, SLOPES, heads, S)
+        if EDGE:
+            scores = tl.where(valid[None, :] & (distance <= S.left) & (distance >= -S.right), scores, -float("inf"))
+        peak, total, sums = absorb(peak, total, sums, scores, load_heads(V + v_at, valid, H))
+    return peak, total, sums
+
+
+@triton.jit(
+    do_not_specialize=["sequences", "table_width"],
+    do_not_specialize_on_alignment=["STARTS", "CONTEXTS", "PAGES", "KEY_ENDS"],
+)
+def _attend(
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, OUT: tl.tensor, STARTS: tl.tensor, CONTEXTS: tl.tensor,
+    PAGES: tl.tensor, KEY_ENDS: tl.tensor, SLOPES: tl.tensor, SINKS: tl.tensor,
+    sequences: tl.tensor, table_width: tl.tensor,
+    STRIDES: tl.constexpr, H: tl.constexpr, S: tl.constexpr, T: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    let_next_start(EARLY)
+    kv_head = tl.program_id(0) % H.kv_heads
+    tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // H.kv_heads  # late queries have the most keys: start there
+    await_inputs(EARLY)
+    sequence = _find_sequence(STARTS, sequences, tile, H, T)
+    first_row, context = tl.load(STARTS + sequence), tl.load(CONTEXTS + sequence)
+    rows = tl.load(STARTS + sequence + 1) - first_row
+    first_pair = (tile - first_row * H.group // T.queries - sequence) * T.queries
+    if (first_pair >= rows * H.group) | (context == 0):
+        return
+    if PAGES is not None:
+        PAGES += sequence.to(tl.int64) * table_width
+        K += kv_head * H.head_stride
+        V += kv_head * H.head_stride
+    else:
+        first_key = tl.load(KEY_ENDS + sequence) - context
+        K += first_key * STRIDES.k_row + kv_head * STRIDES.k_head
+        V += first_key * STRIDES.v_row + kv_head * STRIDES.v_head
+
+    pairs = first_pair + tl.arange(0, T.queries)
+    tokens, heads = pairs // H.group, kv_head * H.group + pairs % H.group
+    own_rows = (first_row + tokens).to(tl.int64)
+    q = load_heads(Q + own_rows * STRIDES.q_row + heads * STRIDES.q_head, tokens < rows, H)
+    query_at = context - rows + tokens
+    earliest = context - rows + first_pair // H.group
+    latest = tl.minimum(context - rows + (first_pair + T.queries - 1) // H.group, context - 1)
+    inner_stop = tl.minimum(earliest + S.right + 1, context) // T.keys * T.keys
+    inner_start = tl.minimum(tl.cdiv(tl.maximum(latest - S.left, 0), T.keys) * T.keys, inner_stop)
+
+    state = (
+        tl.full((T.queries,), LOWEST, tl.float32),
+        tl.full((T.queries,), 0, tl.float32),
+        tl.full((T.queries, H.tile_dim), 0, tl.float32),
+    )
+    if S.windowed:
+        start = tl.maximum(earliest - S.left, 0) // T.keys * T.keys
+        state = _sweep(
+            state, q, query_at, heads, K, V, PAGES, SLOPES, start, inner_start, context, STRIDES, H, S, T, True
+        )
+    state = _sweep(
+        state, q, query_at, heads, K, V, PAGES, SLOPES, inner_start, inner_stop, context, STRIDES, H, S, T, False
+    )
+    stop = tl.minimum(latest + S.right + 1, context)
+    peak, total, sums = _sweep(
+        state, q, query_at, heads, K, V, PAGES, SLOPES, inner_stop, stop, context, STRIDES, H, S, T, True
+    )
+    peak, total, sums = absorb_sinks(peak, total, sums, SINKS, heads)
+    store_heads(OUT + (own_rows * H.heads + heads) * H.dim, sums / total[:, None], tokens < rows, H)
+
+
+class _FlashAttention(TritonKernel):
+    def __init__(self, ops: Ops, platform: Platform) -> None:
+        super().__init__(ops, platform)
+        [op] = ops
+        self.heads, self.scoring, self.slopes = Heads.of(op), Scoring.of(op), slopes_of(op, platform.device)
+        self.tiling = self._tiling(self.heads.tile_dim * op.dtype.itemsize, op.dtype)
+
+    def _tiling(self, head_bytes: int, dtype: torch.dtype) -> Tiling:
+        for tiling in (Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2)):
+            fits = (tiling.queries + 2 * tiling.stages * tiling.keys) * head_bytes <= self.platform.local_memory * 0.8
+            if fits and dtype != torch.float32:  # exact float32 products use no matrix unit, and many registers
+                return tiling
+        return Tiling(16, 16, 4, 1)
+
+    def _launch(
+        self,
+        batch: Batch,
+        steps: Steps,
+        tensors: Tensors,
+        pools: Tensors,
+        pages: Tensor | None,
+        key_ends: Tensor | None,
+    ) -> Tensors:
+        q, heads, tiling = tensors[0], self.heads, self.tiling
+        out = q.new_empty((q.shape[0], heads.heads * heads.dim))
+        tiles = q.shape[0] * heads.group // tiling.queries + batch.sequences
+        _attend[(tiles * heads.kv_heads,)](
+            q, *pools, out, batch.query_starts, batch.context_lens, pages, key_ends, self.slopes,
+            steps[0].tensor("sinks"), batch.sequences, batch.page_table.stride(0),
+            Strides.of(*tensors), heads, self.scoring, tiling,
+            num_warps=tiling.warps, num_stages=tiling.stages, **self.launch,
+        )  # fmt: skip
+        return (out,)
+
+
+class PromptAttention(_FlashAttention):
+    claims = (Claim(PagedAttention, *SCORING_FIELDS, "layout", "page_size"),)
+
+    def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
+        cache = steps[0].cache
+        return self._launch(plan, steps, tensors, (cache.keys, cache.values), plan.page_table, None)
+
+
+class DenseAttention(_FlashAttention):
+    claims = (Claim(Attention, *SCORING_FIELDS),)
+
+    def plan(self, batch: Batch) -> tuple[Batch, Tensor]:
+        return batch, batch.context_lens.cumsum(0)
+
+    def run(self, plan: tuple[Batch, Tensor], steps: Steps, *tensors: Tensor) -> Tensors:
+        return self._launch(plan[0], steps, tensors, tensors[1:], None, plan[1])

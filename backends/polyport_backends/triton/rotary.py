@@ -1,0 +1,161 @@
+"""Head norm, rope and the cache write in one pass."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from polyport.batch import Batch
+from polyport.ops import CacheWrite, HeadNorm, Rope, Tensors
+from polyport.platform import Platform
+from polyport.registry.kernel import Claim, Ops, Steps
+from polyport_backends.triton.heads import Heads, Strides, cache_offset, load_heads, store_heads
+from polyport_backends.triton.launch import TritonKernel, await_inputs, let_next_start, power_of_two, weight_of
+
+PREPARATION = (
+    Claim(HeadNorm, "offset", optional=True),
+    Claim(Rope, "rotary_dim", "interleaved", "scaling", "sections", "interleaved_sections", optional=True),
+    Claim(CacheWrite, "layout", "page_size", optional=True),
+)
+
+
+@dataclass(frozen=True)
+class Rotation:
+    eps: float | None
+    """None without a norm."""
+    offset: float
+    rotary_dim: int
+    shift: int
+    """From the first channel of a pair to the second."""
+
+
+@triton.jit(do_not_specialize=["axis_stride"], do_not_specialize_on_alignment=["POSITIONS"])
+def _tabulate(
+    POSITIONS: tl.tensor, axis_stride: tl.tensor, AXES: tl.tensor, FREQUENCIES: tl.tensor, ANGLES: tl.tensor,
+    AMPLITUDE: tl.constexpr, R: tl.constexpr, DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each row's cos and signed sin for every channel: 1 and 0 where rope does not reach."""
+    row, channels = tl.program_id(0), tl.arange(0, DIM)
+    turns = channels < R.rotary_dim
+    pair = channels // (2 * R.shift) * R.shift + channels % R.shift
+    position = tl.load(POSITIONS + tl.load(AXES + pair, turns, 0) * axis_stride + row)
+    angle = position.to(tl.float32) * tl.load(FREQUENCIES + pair, turns, 0.0)
+    sign = tl.where(channels // R.shift % 2 == 0, -AMPLITUDE, AMPLITUDE)
+    tl.store(ANGLES + row * 2 * DIM + channels, tl.where(turns, tl.cos(angle) * AMPLITUDE, 1.0))
+    tl.store(ANGLES + row * 2 * DIM + DIM + channels, tl.sin(angle) * sign)
+
+
+@triton.jit
+def _load_partners(starts: tl.tensor, valid: tl.tensor, H: tl.constexpr, R: tl.constexpr) -> tl.tensor:
+    """Each channel's partner in its pair. Two shifted loads stay vectorised, which a gather would not."""
+    channels = tl.arange(0, H.tile_dim)[None, :]
+    turns = valid[:, None] & (channels < R.rotary_dim)
+    first = channels < R.shift if R.shift > 1 else channels % 2 < 1
+    second = channels >= R.shift if R.shift > 1 else channels % 2 > 0
+    ahead = tl.load(starts[:, None] + R.shift + channels, turns & first, 0.0)
+    return (ahead + tl.load(starts[:, None] - R.shift + channels, turns & second, 0.0)).to(tl.float32)
+
+
+@triton.jit
+def head_factors(GAIN: tl.tensor, ANGLES: tl.tensor, row: tl.tensor, H: tl.constexpr, R: tl.constexpr) -> tl.tuple:
+    """What multiplies a channel and its partner: the norm's gain times cos and sin."""
+    channels = tl.arange(0, H.tile_dim)[None, :]
+    own = tl.full((1, H.tile_dim), 1.0, tl.float32)
+    partner = own
+    if ANGLES is not None:
+        own = tl.load(ANGLES + row * 2 * H.tile_dim + channels)
+        partner = tl.load(ANGLES + row * 2 * H.tile_dim + H.tile_dim + channels)
+    if GAIN is not None:
+        gains, always = GAIN + tl.arange(0, 1), tl.arange(0, 1) == 0
+        own *= load_heads(gains, None, H).to(tl.float32) + R.offset
+        if ANGLES is not None:
+            partner *= _load_partners(gains, always, H, R) + R.offset
+    return own, partner
+
+
+@triton.jit
+def load_rotated(starts: tl.tensor, valid: tl.tensor, factors: tl.tuple, H: tl.constexpr, R: tl.constexpr) -> tl.tensor:
+    x = load_heads(starts, valid, H).to(tl.float32)
+    y = x * factors[0]
+    if R.rotary_dim:
+        y += _load_partners(starts, valid, H, R) * factors[1]
+    if R.eps is not None:
+        y *= tl.rsqrt(tl.sum(x * x, 1) / H.dim + R.eps)[:, None]
+    return y.to(starts.dtype.element_ty)
+
+
+@triton.jit(do_not_specialize_on_alignment=["SLOTS"])
+def _prepare(
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, STRIDES: tl.constexpr, Q_GAIN: tl.tensor, K_GAIN: tl.tensor,
+    ANGLES: tl.tensor, SLOTS: tl.tensor, KEYS: tl.tensor, VALUES: tl.tensor, Q_OUT: tl.tensor, K_OUT: tl.tensor,
+    H: tl.constexpr, R: tl.constexpr, TILE: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    let_next_start(EARLY)
+    row = tl.program_id(0).to(tl.int64)
+    await_inputs(EARLY)
+    q_factors, k_factors = head_factors(Q_GAIN, ANGLES, row, H, R), head_factors(K_GAIN, ANGLES, row, H, R)
+    for first in tl.static_range(0, tl.constexpr(H.heads), TILE):
+        heads = first + tl.arange(0, TILE)
+        q = load_rotated(Q + row * STRIDES.q_row + heads * STRIDES.q_head, heads < H.heads, q_factors, H, R)
+        store_heads(Q_OUT + (row * H.heads + heads) * H.dim, q, heads < H.heads, H)
+    for first in tl.static_range(0, tl.constexpr(H.kv_heads), TILE):
+        heads = first + tl.arange(0, TILE)
+        valid = heads < H.kv_heads
+        k = load_rotated(K + row * STRIDES.k_row + heads * STRIDES.k_head, valid, k_factors, H, R)
+        store_heads(K_OUT + (row * H.kv_heads + heads) * H.dim, k, valid, H)
+        if KEYS is not None:
+            v = load_heads(V + row * STRIDES.v_row + heads * STRIDES.v_head, valid, H)
+            write_cache(KEYS, VALUES, tl.load(SLOTS + row), heads, valid, k, v, H)
+
+
+@triton.jit
+def write_cache(
+    KEYS: tl.tensor, VALUES: tl.tensor, slot: tl.tensor, heads: tl.tensor, valid: tl.tensor,
+    k: tl.tensor, v: tl.tensor, H: tl.constexpr,
+) -> None:  # fmt: skip
+    at = cache_offset(slot // H.page_size, slot, heads, H)
+    written = tl.where(valid, slot, -1) >= 0
+    store_heads(KEYS + at, k, written, H)
+    store_heads(VALUES + at, v, written, H)
+
+
+class RotatingKernel(TritonKernel):
+    """Its first three claims are `PREPARATION`."""
+
+    def __init__(self, ops: Ops, platform: Platform) -> None:
+        super().__init__(ops, platform)
+        norm, rope = ops[:2]
+        self.heads = Heads.of([op for op in ops if op][-1])
+        turning = (2 * rope.pairs, 1 if rope.interleaved else rope.pairs) if rope else (0, 1)
+        self.rotation = Rotation(norm and norm.eps, norm.offset if norm else 0.0, *turning)
+        self._rope = rope and (rope.axes().to(platform.device), rope.frequencies().to(platform.device))
+
+    def angles(self, batch: Batch) -> Tensor | None:
+        """Once per step, so that no layer computes a sine."""
+        if not self._rope:
+            return None
+        positions, dim = batch.positions, self.heads.tile_dim
+        angles = torch.empty((batch.rows, 2, dim), dtype=torch.float32, device=positions.device)
+        axis_stride = positions.stride(0) if positions.ndim > 1 else 0
+        amplitude = float(self.ops[1].amplitude)
+        _tabulate[(batch.rows,)](positions, axis_stride, *self._rope, angles, amplitude, self.rotation, dim)
+        return angles
+
+
+class PrepareHeads(RotatingKernel):
+    claims = PREPARATION
+
+    def plan(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        return batch.slots, self.angles(batch)
+
+    def run(self, plan: tuple[Tensor, Tensor | None], steps: Steps, *tensors: Tensor) -> Tensors:
+        (slots, angles), (norm, _, write), (q, k, v) = plan, steps, tensors
+        pools = (write.cache.keys, write.cache.values) if write else (None, None)
+        q_out, k_out = q.new_empty(q.shape), k.new_empty(k.shape)
+        _prepare[(q.shape[0],)](
+            q, k, v, Strides.of(q, k, v), weight_of(norm, "q"), weight_of(norm, "k"), angles, slots, *pools,
+            q_out, k_out, self.heads, self.rotation, power_of_two(min(self.heads.heads, 8)), **self.launch,
+        )  # fmt: skip
+        return q_out, k_out, v

@@ -1,0 +1,83 @@
+"""Norms and activations on their own, for steps too large to fuse them into a product."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from polyport.batch import Batch
+from polyport.ops import GatedActivation, Norm, Tensors
+from polyport.registry.kernel import Claim, Steps
+from polyport_backends.triton.launch import TritonKernel, await_inputs, ceil_div, let_next_start, power_of_two
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    # The series near 0, where the difference would cancel.
+    return tl.where(tl.abs(x) < 0.05, x - x * x * x / 3, 2 * tl.sigmoid(2 * x) - 1)
+
+
+@triton.jit
+def activate(x: tl.tensor, OP: tl.constexpr) -> tl.tensor:
+    if OP.activation == "silu":
+        share = tl.sigmoid(x)
+    elif OP.activation == "gelu":
+        share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    else:
+        share = tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    return x * share
+
+
+@triton.jit
+def _activate(X: tl.tensor, Y: tl.tensor, OP: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr) -> None:
+    let_next_start(EARLY)
+    blocks: tl.constexpr = (OP.width + BLOCK - 1) // BLOCK
+    row = (tl.program_id(0) // blocks).to(tl.int64)
+    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    await_inputs(EARLY)
+    gate = tl.load(X + row * 2 * OP.width + columns, columns < OP.width).to(tl.float32)
+    up = tl.load(X + (row * 2 + 1) * OP.width + columns, columns < OP.width).to(tl.float32)
+    tl.store(Y + row * OP.width + columns, activate(gate, OP) * up, columns < OP.width)
+
+
+@triton.jit
+def _normalise(
+    X: tl.tensor, GAIN: tl.tensor, BIAS: tl.tensor, Y: tl.tensor,
+    OP: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    let_next_start(EARLY)
+    columns = tl.arange(0, BLOCK)
+    inside = columns < OP.width
+    at = tl.program_id(0).to(tl.int64) * OP.width + columns
+    gain = tl.load(GAIN + columns, inside).to(tl.float32) + OP.offset
+    await_inputs(EARLY)
+    x = tl.load(X + at, inside, 0.0).to(tl.float32)
+    if OP.subtract_mean:
+        x = tl.where(inside, x - tl.sum(x) / OP.width, 0.0)
+    y = x * tl.rsqrt(tl.sum(x * x) / OP.width + OP.eps) * gain
+    if BIAS is not None:
+        y += tl.load(BIAS + columns, inside).to(tl.float32)
+    tl.store(Y + at, y, inside)
+
+
+class Activate(TritonKernel):
+    claims = (Claim(GatedActivation, "activation"),)
+
+    def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
+        [op], [x], block = self.ops, tensors, 1024
+        y = x.new_empty(x.shape[0], op.width)
+        _activate[(x.shape[0] * ceil_div(op.width, block),)](x, y, op, block, **self.launch)
+        return (y,)
+
+
+class Normalise(TritonKernel):
+    claims = (Claim(Norm, "offset", "subtract_mean", "bias"),)
+
+    def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
+        [op], [step], [x] = self.ops, steps, tensors
+        y, block = torch.empty_like(x), power_of_two(op.width)
+        _normalise[(x.shape[0],)](
+            x, step.tensor("weight"), step.tensor("bias"), y, op, block,
+            num_warps=min(max(block // 512, 4), 16), **self.launch,
+        )  # fmt: skip
+        return (y,)

@@ -1,0 +1,139 @@
+"""Sampling without a sort: find each row's lowest admissible logit, then take a noisy maximum above it."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from polyport.batch import Batch
+from polyport.ops import Sample, Tensors, sampling
+from polyport.registry.kernel import Claim, Steps
+from polyport_backends.triton.launch import TritonKernel, await_inputs, ceil_div, let_next_start, power_of_two
+
+_MIX_FIRST, _MIX_SECOND = tl.constexpr(sampling.MIX_FIRST), tl.constexpr(sampling.MIX_SECOND)
+_INFINITY = tl.constexpr(float("inf"))
+_MOST_ROUNDS = tl.constexpr(64)
+"""Bisection closes in a few rounds. This only bounds it on NaN."""
+
+
+@triton.jit
+def _survey(
+    ROW: tl.tensor, pivot: tl.tensor, peak: tl.tensor, sharpness: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tuple:  # fmt: skip
+    """The weight of the logits above the pivot, and the logits next to it on each side. No sharpness counts them."""
+    weight = tl.zeros((BLOCK,), tl.float32)
+    below, above = weight - _INFINITY, weight + _INFINITY
+    for first in range(0, VOCABULARY, BLOCK):
+        tokens = first + tl.arange(0, BLOCK)
+        x = tl.load(ROW + tokens, tokens < VOCABULARY, -_INFINITY)
+        weight += tl.where(x > pivot, tl.exp((x - peak) * sharpness), 0.0)
+        below, above = (
+            tl.maximum(below, tl.where(x > pivot, below, x)),
+            tl.minimum(above, tl.where(x > pivot, x, above)),
+        )
+    return tl.sum(weight), tl.max(below), tl.min(above)
+
+
+@triton.jit
+def _lowest_kept(
+    ROW: tl.tensor, low: tl.tensor, peak: tl.tensor, sharpness: tl.tensor, budget: tl.tensor,
+    VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The lowest logit from `low` up that has less than the budget above it. Each bound is always a real logit."""
+    high, rounds = peak, 0
+    while (low < high) & (rounds < _MOST_ROUNDS):
+        middle = 0.5 * low + 0.5 * high
+        weight, below, above = _survey(ROW, tl.where(middle < high, middle, low), peak, sharpness, VOCABULARY, BLOCK)
+        low, high = tl.where(weight < budget, low, above), tl.where(weight < budget, below, high)
+        rounds += 1
+    return low
+
+
+@triton.jit
+def _find_floors(
+    LOGITS: tl.tensor, SETTINGS: tl.tensor, FLOORS: tl.tensor,
+    VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    let_next_start(EARLY)
+    row = tl.program_id(0)
+    temperature, top_k = tl.load(SETTINGS + 4 * row), tl.load(SETTINGS + 4 * row + 1)
+    top_p, min_p = tl.load(SETTINGS + 4 * row + 2), tl.load(SETTINGS + 4 * row + 3)
+    ROW = LOGITS + row.to(tl.int64) * VOCABULARY
+    floor = tl.full((), -_INFINITY, tl.float32)
+    await_inputs(EARLY)
+    if (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
+        peaks, lows = tl.full((BLOCK,), -_INFINITY, tl.float32), tl.full((BLOCK,), _INFINITY, tl.float32)
+        for first in range(0, VOCABULARY, BLOCK):
+            tokens = first + tl.arange(0, BLOCK)
+            x = tl.load(ROW + tokens, tokens < VOCABULARY, -_INFINITY)
+            peaks, lows = tl.maximum(peaks, x), tl.minimum(lows, tl.where(x > -_INFINITY, x, lows))
+        peak, floor = tl.max(peaks), tl.min(lows)
+        if top_k > 0:
+            floor = _lowest_kept(ROW, floor, peak, 0.0, top_k, VOCABULARY, BLOCK)
+        if top_p < 1:
+            just_below = floor - tl.maximum(tl.abs(floor) * 1.2e-7, 1e-30)
+            mass, _below, _above = _survey(ROW, just_below, peak, 1 / temperature, VOCABULARY, BLOCK)
+            floor = _lowest_kept(ROW, floor, peak, 1 / temperature, top_p * mass, VOCABULARY, BLOCK)
+        if min_p > 0:
+            floor = tl.maximum(floor, peak + temperature * tl.minimum(tl.log(min_p), 0.0))
+    tl.store(FLOORS + row, floor)
+
+
+@triton.jit
+def _mix(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> 16)) * _MIX_FIRST
+    x = (x ^ (x >> 15)) * _MIX_SECOND
+    return x ^ (x >> 15)
+
+
+@triton.jit
+def _gumbel_noise(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    bits = _mix(_mix(tokens.to(tl.uint32) ^ key.to(tl.uint32)) ^ (key >> 32).to(tl.uint32))
+    u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.3283064365386963e-10, 0.9999998807907104)
+    return -tl.log(tl.where(u < 0.02, u * (1 + u * (0.5 + u * (1 / 3 + u / 4))), -tl.log(1 - u)))
+
+
+@triton.jit
+def _race(
+    LOGITS: tl.tensor, SETTINGS: tl.tensor, KEYS: tl.tensor, FLOORS: tl.tensor, SCORES: tl.tensor, LEADERS: tl.tensor,
+    VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    """The leader of one block of one row."""
+    let_next_start(EARLY)
+    blocks: tl.constexpr = (VOCABULARY + BLOCK - 1) // BLOCK
+    row = tl.program_id(0) // blocks
+    tokens = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    temperature, key = tl.load(SETTINGS + 4 * row), tl.load(KEYS + row)
+    await_inputs(EARLY)
+    x = tl.load(LOGITS + row.to(tl.int64) * VOCABULARY + tokens, tokens < VOCABULARY, -_INFINITY)
+    scores = tl.where(x >= tl.load(FLOORS + row), x, -_INFINITY)
+    if temperature > 0:
+        scores += temperature * _gumbel_noise(key, tokens)
+    best = tl.max(scores)
+    tl.store(SCORES + tl.program_id(0), best)
+    tl.store(LEADERS + tl.program_id(0), tl.min(tl.where(scores == best, tokens, VOCABULARY - 1)))
+
+
+@triton.jit
+def _crown(
+    SCORES: tl.tensor, LEADERS: tl.tensor, TOKENS: tl.tensor, BLOCKS: tl.constexpr, LANES: tl.constexpr, EARLY: tl.constexpr
+) -> None:  # fmt: skip
+    at = tl.program_id(0) * BLOCKS + tl.minimum(tl.arange(0, LANES), BLOCKS - 1)
+    await_inputs(EARLY)
+    scores, leaders = tl.load(SCORES + at), tl.load(LEADERS + at)
+    tl.store(TOKENS + tl.program_id(0), tl.min(tl.where(scores == tl.max(scores), leaders, tl.max(leaders))))
+
+
+class Sampler(TritonKernel):
+    claims = (Claim(Sample),)
+
+    def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
+        logits, settings, keys = tensors
+        (rows, vocabulary), block = logits.shape, 2048
+        blocks = ceil_div(vocabulary, block)
+        floors, scores = logits.new_empty(rows), logits.new_empty((rows, blocks))
+        leaders, tokens = torch.empty_like(scores, dtype=torch.int32), torch.empty_like(keys)
+        _find_floors[(rows,)](logits, settings, floors, vocabulary, 8192, num_warps=16, **self.launch)
+        _race[(rows * blocks,)](logits, settings, keys, floors, scores, leaders, vocabulary, block, **self.launch)
+        _crown[(rows,)](scores, leaders, tokens, blocks, power_of_two(blocks), num_warps=1, **self.launch)
+        return (tokens,)

@@ -1,0 +1,1 @@
+"""Benchmarks: whole workloads through `LLM.generate`, and single kernels."""

@@ -1,0 +1,45 @@
+"""The platforms that tests run on: this machine's own, and Triton's interpreter where there is no GPU."""
+
+import torch
+
+from polyport.platform import Platform
+from polyport.registry.discovery import open_platform
+from polyport.registry.rules import Rule
+
+HAS_GPU = torch.cuda.is_available()
+
+
+class HostPlatform(Platform):
+    """Host tensors with no features, so only the reference and sdpa run."""
+
+    name = "host"
+    api_version = 1
+    is_accelerator = False
+
+    def __init__(self, index=None):
+        self.device = torch.device("cpu")
+
+    @classmethod
+    def absence(cls):
+        return None
+
+    def describe(self):
+        return {"chip": "host"}
+
+    def spare_memory(self, utilization):
+        return int(2**31 * utilization)
+
+
+class InterpretedPlatform(HostPlatform):
+    """Emulates a GPU: our Triton kernels run in the interpreter, which has no bfloat16."""
+
+    name = "interpreted"
+    features = frozenset({"triton"})
+    dtypes = (torch.float16, torch.float32)
+    rules = (Rule("triton"),)
+    parallelism = 4
+    local_memory = 227 * 1024
+
+
+def triton_platform():
+    return open_platform("cuda") if HAS_GPU else InterpretedPlatform()
