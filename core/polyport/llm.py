@@ -3,7 +3,7 @@
 import gc
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from hashlib import blake2b
 from typing import Any, Self
@@ -47,7 +47,7 @@ class LLM:
             raise CheckpointError(f"{chosen.tokenizer} has no tokenizer files")
         self._defaults = read_generation_defaults(files, bound.config, tokenizer, chosen.generation_config == "auto")
         self._engine: Engine | None = start_engine(bound, self.platform, chosen)
-        self._tokenizer, self._explanation = tokenizer, explain(bound.binding)
+        self._tokenizer, self.binding = tokenizer, bound.binding
         self.vocabulary_size, self.max_model_len = bound.model.vocabulary, self._engine.capacity.max_len
         self.prompts = PromptReader(tokenizer, self.vocabulary_size, self.max_model_len)
         self._seeds = np.random.default_rng(None if chosen.seed is None else chosen.seed % 2**64)
@@ -90,7 +90,7 @@ class LLM:
 
     def stream(
         self, prompt: Prompt | Tokenized, sampling_params: SamplingParams | None = None
-    ) -> Iterator[RequestOutput]:
+    ) -> Generator[RequestOutput]:
         """Yield the same result again as it grows. Closing the iterator aborts the request."""
         tokenized = prompt if isinstance(prompt, Tokenized) else self.prompts.read(prompt)
         answers = self._answers(tokenized, self._complete_params(sampling_params), streaming=True)
@@ -107,6 +107,9 @@ class LLM:
         else:
             completed = [self._complete_params(params)] * len(prompts)
         groups = [self._answers(prompt, own) for prompt, own in zip(prompts, completed, strict=True)]
+        return self._in_order(groups, use_tqdm)
+
+    def _in_order(self, groups: list[list[Answer]], use_tqdm: bool) -> Iterator[RequestOutput]:
         steps = self._drive([answer for group in groups for answer in group])
         with closing(steps), progress_bar("Generating", len(groups), "prompt", use_tqdm) as bar:
             for group in groups:
@@ -121,7 +124,7 @@ class LLM:
 
     def explain(self) -> str:
         """Which backend runs each op, and why not the others."""
-        return self._explanation
+        return explain(self.binding)
 
     def close(self) -> None:
         """Abort what is running, and give the memory back."""
@@ -174,7 +177,7 @@ class LLM:
             for key in seeds.integers(2**63, size=params.n).tolist()
         ]
 
-    def _drive(self, answers: list[Answer]) -> Iterator[None]:
+    def _drive(self, answers: list[Answer]) -> Generator[None]:
         """Step the engine until these answers are finished. Leaving early aborts them."""
         try:
             with self._lock:

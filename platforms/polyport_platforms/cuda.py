@@ -62,7 +62,9 @@ class CudaPlatform(Platform):
             raise DeviceError(f"the GPU is present but cannot be opened: {error}") from error
         self.parallelism = self._properties.multi_processor_count
         self.local_memory = self._properties.shared_memory_per_block_optin
-        self.features = frozenset({"triton", "dependent_launch"} if self._properties.major >= 9 else {"triton"})
+        self.features = frozenset({"triton", "float32_products"})
+        if self._properties.major >= 9:
+            self.features |= {"dependent_launch"}
         if self._properties.major < 8:
             self.dtypes = (torch.float16, torch.float32)
 

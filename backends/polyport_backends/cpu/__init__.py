@@ -1,0 +1,12 @@
+"""Numba kernels for CPUs. One source serves AVX-512 BF16, and through LLVM's vectors every other instruction set."""
+
+from polyport_backends.cpu.decode import DecodeAttention
+from polyport_backends.cpu.prefill import DenseAttention, PromptAttention
+from polyport_backends.cpu.products import Lookup, Product
+from polyport_backends.cpu.rotary import PrepareHeads
+from polyport_backends.cpu.rowwise import Activate, Normalise, Sum
+from polyport_backends.cpu.sampling import Sampler
+
+KERNELS = (
+    Product, Lookup, PrepareHeads, DecodeAttention, PromptAttention, DenseAttention, Normalise, Activate, Sum, Sampler
+)  # fmt: skip

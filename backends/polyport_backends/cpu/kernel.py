@@ -1,0 +1,42 @@
+"""What the CPU kernels share on the Python side."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from polyport.platform import Platform
+from polyport.registry.kernel import Kernel, Ops
+from polyport_backends.cpu.vectors import BFLOAT16, FEATURES, FLOAT16, FLOAT32
+from polyport_platforms.cpu.native import Task
+from polyport_platforms.cpu.team import NATIVE_CALLS, Team
+
+_ELEMENTS = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: FLOAT32}
+
+
+class NativeKernel(Kernel):
+    recorded_by = frozenset({NATIVE_CALLS})
+
+    def __init__(self, ops: Ops, platform: Platform) -> None:
+        super().__init__(ops, platform)
+        self.team: Team = platform.team  # type: ignore[attr-defined]  # promised by the feature native_calls
+        self.dtype = next(op for op in ops if op).dtype
+
+    @classmethod
+    def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
+        if "+sse2" in FEATURES and "+f16c" not in FEATURES and any(op and op.dtype == torch.float16 for op in ops):
+            yield "this CPU cannot convert float16"
+
+    def task(self, function: Callable[..., None], arguments: type) -> Task:
+        """Compile the function for this kernel's dtype."""
+        return Task(function, arguments, _ELEMENTS[self.dtype])
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def weight_address(step: Any, name: str = "weight") -> int:
+    """0 if the claim was optional and found no step, or if the op has no such weight."""
+    return address(step and step.tensor(name))

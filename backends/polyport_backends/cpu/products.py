@@ -1,0 +1,207 @@
+"""Linear layers on packed weights, with the norm before them and the activation or residual after."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from polyport.batch import Batch
+from polyport.ops import Add, Embedding, GatedActivation, Linear, Op, Tensors
+from polyport.platform import Platform
+from polyport.registry.kernel import Claim, Ops, Steps
+from polyport_backends.cpu.kernel import NativeKernel, weight_address
+from polyport_backends.cpu.rowwise import ACTIVATIONS, NORM, activate, norm_arguments, normalise, width_objections
+from polyport_backends.cpu.tiles import (
+    HAS_PAIR_PRODUCTS,
+    MOST_WORDS,
+    PANEL,
+    PITCH,
+    Panels,
+    as_operand,
+    group_of,
+    multiply,
+)
+from polyport_backends.cpu.vectors import (
+    LANES,
+    Address,
+    Vector,
+    ahead,
+    at,
+    int64s,
+    load,
+    load_until,
+    store,
+    store_until,
+)
+from polyport_platforms.cpu.native import inlined
+
+_ROWS_PER_ARRANGING_TASK = 8
+_MOST_BLOCK_ROWS = 192
+"""Rows that pass over each panel while it is in the cache."""
+
+
+class Arrangement(NamedTuple):
+    """The left operand is [stretch of the depth, row, PITCH words]."""
+
+    x: int
+    operand: int
+    rows: int
+    depth: int
+    stretch: int
+    gain: int
+    bias: int
+    eps: float
+    offset: float
+    subtract_mean: int
+
+
+def _arrange_rows(arguments: Address, task: int, scratch: Address, like: Address) -> None:
+    a = arguments[0]
+    for row in range(task * _ROWS_PER_ARRANGING_TASK, min((task + 1) * _ROWS_PER_ARRANGING_TASK, a.rows)):
+        normalise(at(a.x, like, row * a.depth), a.depth, a.gain, a.bias, a.eps, a.offset, a.subtract_mean, scratch)
+        for first in range(0, a.depth, a.stretch):
+            target = as_operand(at(a.operand, scratch, (first // a.stretch * a.rows + row) * PITCH), like)
+            for column in range(0, min(a.stretch, a.depth - first), LANES):
+                store(target, column, load(scratch, first + column))
+
+
+class Multiplication(NamedTuple):
+    operand: int
+    weight: int
+    bias: int
+    y: int
+    rows: int
+    block_rows: int
+    depth: int
+    stretch: int
+    width: int
+    scale: float
+    activation: int
+    add: int
+    float32_output: int
+
+
+@inlined
+def _biased(a: Multiplication, sums: Vector, column: int, stop: int, like: Address) -> Vector:
+    return (sums + load_until(at(a.bias, like, 0), column, stop) if a.bias else sums) * a.scale
+
+
+def _multiply_panel(arguments: Address, task: int, scratch: Address, like: Address) -> None:
+    """One block of rows by one panel, or by a gate's panel and its partner."""
+    a = arguments[0]
+    panels = -(-a.width // PANEL)
+    first_row, panel = task // panels * a.block_rows, task % panels
+    rows, depth = min(a.block_rows, a.rows - first_row), a.depth + -a.depth % group_of(like)
+    for half in range(2 if a.activation else 1):
+        for first in range(0, depth, a.stretch):
+            words = at(a.operand, scratch, (first // a.stretch * a.rows + first_row) * PITCH)
+            weights = at(a.weight, like, ((half * panels + panel) * depth + first) * PANEL)
+            sums = ahead(scratch, half * rows * PANEL)
+            multiply(words, rows, weights, min(a.stretch, depth - first), sums, first > 0, like)
+    for row in range(rows):
+        y = at(a.y, like, (first_row + row) * a.width)
+        for lane in range(0, min(PANEL, a.width - panel * PANEL), LANES):
+            column = panel * PANEL + lane
+            value = _biased(a, load(scratch, row * PANEL + lane), column, a.width, like)
+            if a.activation:
+                up = _biased(a, load(scratch, (rows + row) * PANEL + lane), a.width + column, 2 * a.width, like)
+                value = activate(value, a.activation) * up
+            if a.float32_output:
+                store_until(at(a.y, scratch, (first_row + row) * a.width), column, a.width, value)
+            else:
+                store_until(y, column, a.width, value + load_until(y, column, a.width) if a.add else value)
+
+
+class _PackedKernel(NativeKernel):
+    @classmethod
+    def matrix_layout(cls, op: Op, platform: Platform) -> Panels:
+        return Panels()
+
+
+class Product(_PackedKernel):
+    claims = (
+        Claim(NORM.op, *NORM.honours, optional=True),
+        Claim(Linear, "bias", "scale", "float32_output"),
+        Claim(GatedActivation, "activation", optional=True),
+        Claim(Add, optional=True),
+    )
+
+    @classmethod
+    def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
+        yield from super().objections(ops, platform)
+        _, linear, activation, add = ops
+        yield from width_objections(linear.in_features)
+        if activation and activation.width % PANEL:
+            yield f"fuses an activation only if its width is a multiple of {PANEL}"
+        if linear.float32_output and (activation or add):
+            yield "fuses nothing after a float32 output"
+
+    def __init__(self, ops: Ops, platform: Platform) -> None:
+        super().__init__(ops, platform)
+        self._arrange, self._multiply = (
+            self.task(_arrange_rows, Arrangement),
+            self.task(_multiply_panel, Multiplication),
+        )
+        depth, per_word = ops[1].in_features, 2 if HAS_PAIR_PRODUCTS and self.dtype == torch.bfloat16 else 1
+        self._stretch = _even_share(depth, MOST_WORDS * per_word, LANES)
+        self._stretches = -(-depth // self._stretch)
+
+    def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
+        (_, linear, activation, add), x = self.ops, tensors[-1]
+        rows, depth, width = x.shape[0], linear.in_features, activation.width if activation else linear.out_features
+        operand = self.team.empty((self._stretches, rows, PITCH), torch.float32)
+        y = tensors[0] if add else self.team.empty((rows, width), linear.output_dtype)
+        block_rows = _even_share(rows, _MOST_BLOCK_ROWS, 12)
+        arrangement = Arrangement(
+            x.data_ptr(), operand.data_ptr(), rows, depth, self._stretch, *norm_arguments(steps[0])
+        )
+        multiplication = Multiplication(
+            operand.data_ptr(), weight_address(steps[1]), weight_address(steps[1], "bias"), y.data_ptr(),
+            rows, block_rows, depth, self._stretch, width, linear.scale,
+            ACTIVATIONS[activation and activation.activation], bool(add), linear.float32_output,
+        )  # fmt: skip
+        self.team.run(
+            self._arrange.call(-(-rows // _ROWS_PER_ARRANGING_TASK), arrangement),
+            self._multiply.call(-(-rows // block_rows) * -(-width // PANEL), multiplication),
+        )
+        return (y,)
+
+
+def _even_share(total: int, most: int, multiple: int) -> int:
+    """The size that cuts `total` into the fewest, nearly equal parts."""
+    parts = -(-total // most)
+    return -(-total // (parts * multiple)) * multiple
+
+
+class Tokens(NamedTuple):
+    ids: int
+    table: int
+    y: int
+    width: int
+
+
+def _look_up(arguments: Address, row: int, scratch: Address, like: Address) -> None:
+    a = arguments[0]
+    token, group = int64s(a.ids)[row], group_of(like)
+    panel = at(a.table, like, token // PANEL * PANEL * (a.width + -a.width % group) + token % PANEL * group)
+    for column in range(a.width):
+        at(a.y, like, row * a.width)[column] = panel[column // group * group * PANEL + column % group]
+
+
+class Lookup(_PackedKernel):
+    """Reads rows out of panels, so that a tied head needs no second copy."""
+
+    claims = (Claim(Embedding),)
+
+    def __init__(self, ops: Ops, platform: Platform) -> None:
+        super().__init__(ops, platform)
+        self._task = self.task(_look_up, Tokens)
+
+    def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
+        [ids], width = tensors, self.ops[0].width
+        y = self.team.empty((ids.shape[0], width), self.dtype)
+        self.team.run(
+            self._task.call(ids.shape[0], Tokens(ids.data_ptr(), weight_address(steps[0]), y.data_ptr(), width))
+        )
+        return (y,)

@@ -1,0 +1,29 @@
+"""The `polyport` command. Heavy libraries are imported inside the commands, so that `--help` answers at once."""
+
+import logging
+import sys
+
+import typer
+
+from polyport.cli import bench, chat, generate, inspection
+from polyport.cli.terminal import printable
+from polyport.errors import PolyportError
+
+app = typer.Typer(
+    help="Run language models on the best kernels that this machine has.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (chat.chat, generate.generate, inspection.devices, inspection.explain, bench.bench):
+    app.command()(command)
+
+
+def main() -> None:
+    notices = logging.getLogger("polyport")
+    notices.addHandler(logging.StreamHandler())
+    notices.propagate = False
+    try:
+        app()
+    except PolyportError as error:
+        sys.exit(f"Error: {printable(str(error))}")

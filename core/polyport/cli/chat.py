@@ -1,0 +1,78 @@
+"""`polyport chat`."""
+
+import sys
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import polyport
+from polyport.cli.flags import Flags, ModelName, with_flags
+from polyport.cli.terminal import printable
+from polyport.errors import OptionError, RequestError
+from polyport.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from polyport.llm import LLM
+
+Messages = list[dict[str, str]]
+
+
+@with_flags
+def chat(
+    model: ModelName,
+    engine: Flags,
+    sampling: Flags,
+    prompt: Annotated[str | None, typer.Option(help="Answer this one message, and leave.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system message to begin with.")] = None,
+) -> None:
+    """Talk to a model. Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D leaves."""
+    params = SamplingParams(**sampling)
+    if params.n > 1 or params.logprobs is not None or params.prompt_logprobs is not None:
+        raise OptionError("chat shows the text of one answer: use generate for --n and log-probabilities")
+    if prompt is not None and not prompt.strip():
+        raise RequestError("the prompt is empty")
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    with polyport.LLM(model, **{"max_num_seqs": 1} | engine) as llm:
+        if prompt is None:
+            _converse(llm, opening, params)
+        else:
+            _answer(llm, [*opening, {"role": "user", "content": prompt}], params)
+
+
+def _converse(llm: "LLM", opening: Messages, params: SamplingParams) -> None:
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with suppress(ImportError):
+            import readline  # noqa: F401 (gives `input` line editing and history)
+    history = opening
+    while True:
+        try:
+            line = input("> " if interactive and sys.stdout.isatty() else "").strip()
+        except EOFError:
+            return
+        if line == "/clear":
+            history = opening
+        elif line:
+            asked = [*history, {"role": "user", "content": line}]
+            try:
+                history = [*asked, {"role": "assistant", "content": _answer(llm, asked, params)}]
+            except (KeyboardInterrupt, RequestError) as error:
+                if not interactive:
+                    raise
+                print(printable(str(error)) or "Stopped.", file=sys.stderr)
+
+
+def _answer(llm: "LLM", messages: Messages, params: SamplingParams) -> str:
+    shown = 0
+    with closing(llm.stream(llm.prompts.read_chat(messages, add_generation_prompt=True), params)) as updates:
+        try:
+            for result in updates:
+                [output] = result.outputs
+                print(printable(output.text[shown:]), end="", flush=True)
+                shown = len(output.text)
+        finally:
+            print()
+    if output.finish_reason == "length" and params.max_tokens is None:
+        print("The answer was cut off at the length limit.", file=sys.stderr)
+    return output.text

@@ -1,0 +1,70 @@
+"""`polyport generate`."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TextIO
+
+import typer
+
+import polyport
+from polyport.cli.batch_file import Row, read_rows, result_row, row_error
+from polyport.cli.flags import Flags, ModelName, with_flags
+from polyport.cli.terminal import as_json, printable
+from polyport.errors import OptionError, RequestError
+
+if TYPE_CHECKING:
+    from polyport.prompts import PromptReader, Tokenized
+
+
+@with_flags
+def generate(
+    model: ModelName,
+    engine: Flags,
+    sampling: Flags,
+    prompt: Annotated[str | None, typer.Option(help="The text to complete.")] = None,
+    input: Annotated[Path | None, typer.Option(help='JSON Lines: {"prompt": ...} or {"messages": ...}.')] = None,
+    output: Annotated[Path | None, typer.Option(help="Write results here, not to stdout.")] = None,
+) -> None:
+    """Complete a prompt, or every row of a file."""
+    if (prompt is None) == (input is None):
+        raise OptionError("give exactly one of --prompt and --input")
+    params = polyport.SamplingParams(**sampling)
+    rows = read_rows(input) if input else {1: {"prompt": prompt}}
+    if input and output and output.exists() and output.samefile(input):
+        raise OptionError("--output would overwrite --input")
+    if output and (output.is_dir() or not output.parent.is_dir()):
+        raise OptionError(f"cannot write {output}: it must be a file in a folder that exists")
+    as_text = not input and params.n == 1 and params.logprobs is None and params.prompt_logprobs is None
+    with polyport.LLM(model, **engine) as llm:
+        prompts = []
+        for line, row in rows.items():
+            try:
+                prompts.append(_read(llm.prompts, row))
+            except RequestError as error:
+                raise row_error(input, line, error) if input else error from None
+        results = llm.results(prompts, params, use_tqdm=bool(input))
+        with _opened(output) as stream:
+            for row, result in zip(rows.values(), results, strict=True):
+                for answer in result.outputs:
+                    text = printable(answer.text) if stream.isatty() else answer.text
+                    print(text if as_text else as_json(result_row(row, result, answer)), file=stream, flush=True)
+
+
+def _read(reader: "PromptReader", row: Row) -> "Tokenized":
+    if row.get("messages") is not None:
+        return reader.read_chat(row["messages"], add_generation_prompt=True, tools=row.get("tools"))
+    return reader.read({key: row.get(key) for key in ("prompt", "prompt_token_ids")})
+
+
+@contextmanager
+def _opened(output: Path | None) -> Iterator[TextIO]:
+    if output is None:
+        yield sys.stdout
+        return
+    try:
+        with output.open("w", encoding="utf-8") as stream:
+            yield stream
+    except OSError as error:
+        raise OptionError(f"cannot write {output}: {error.strerror}") from error

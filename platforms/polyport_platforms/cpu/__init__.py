@@ -1,0 +1,90 @@
+"""The host's own processor."""
+
+from __future__ import annotations
+
+import math
+import os
+import platform
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import psutil
+import torch
+
+from polyport.errors import DeviceError
+from polyport.kv_cache import CacheFormat
+from polyport.platform import Platform
+from polyport.registry.rules import Rule
+
+if TYPE_CHECKING:
+    from polyport_platforms.cpu.team import Team
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+class CpuPlatform(Platform):
+    name = "cpu"
+    api_version = 1
+    is_accelerator = False
+
+    features = frozenset({"native_calls"})
+    rules = (Rule("cpu"),)
+    cache_format = CacheFormat("HND", 16)
+    max_batched_tokens = 1024
+    memory_utilization = 0.5
+    # A padding row costs real arithmetic here, and beyond these sizes Python's share of a step is small.
+    replay_sizes = (*range(1, 17), *range(18, 49, 2))
+    records_at_start = False
+
+    def __init__(self, index: int | None = None) -> None:
+        if index:
+            raise DeviceError(f"there is no cpu:{index}: all the cores are one device")
+        self.device = torch.device("cpu")
+        self.parallelism = usable_cores()
+
+    @cached_property
+    def team(self) -> Team:
+        """Runs the native calls of the backends that need `native_calls`."""
+        from polyport_platforms.cpu.team import Team
+
+        return Team(self.parallelism)
+
+    @classmethod
+    def absence(cls) -> None:
+        return None
+
+    def describe(self) -> dict[str, str]:
+        from llvmlite import binding
+
+        vectors = [name for name, on in binding.get_host_cpu_features().items() if on and name in _NOTABLE_FEATURES]
+        return {"chip": f"{platform.machine()} {binding.get_host_cpu_name()}", "features": " ".join(sorted(vectors))}
+
+    def spare_memory(self, utilization: float) -> int:
+        available = psutil.virtual_memory().available
+        with suppress(OSError, ValueError):  # no container, or no limit
+            limit = int((_CGROUP / "memory.max").read_text())
+            used = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))
+            available = min(available, limit - int(used["anon"]))
+        return int(available * utilization)
+
+    def recorder(self) -> Team:
+        return self.team
+
+    def close(self) -> None:
+        vars(self).pop("team", None)
+
+
+_NOTABLE_FEATURES = ("avx2", "avx512f", "avx512bf16", "amx-bf16", "neon", "sve", "bf16")
+
+
+def usable_cores() -> int:
+    """torch's count follows `OMP_NUM_THREADS` and leaves out hyperthreads. Affinity and a quota may lower it."""
+    limits = [torch.get_num_threads()]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    with suppress(OSError, ValueError):
+        quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
+        limits.append(math.ceil(quota / period))
+    return min(limits)

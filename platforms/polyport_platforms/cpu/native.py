@@ -1,0 +1,125 @@
+"""Compiling Python to native functions with Numba, and keeping the result on disk."""
+
+import hashlib
+import inspect
+import shutil
+import struct
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, wraps
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numba
+from filelock import FileLock
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from polyport.disk_cache import cache_folder
+
+I32, I64 = ir.IntType(32), ir.IntType(64)
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+
+
+def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that only native code calls."""
+    return numba.njit(function, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+
+
+def outlined(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The same, for one that is too large to copy into each caller."""
+    return numba.njit(function, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+
+
+class Pointer(NamedTuple):
+    """LLVM does not tell the two 16-bit types apart, so instructions get Numba's element type too."""
+
+    value: ir.Value
+    element: types.Type
+
+
+def instruction(returns: Any = types.none) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Turns `emit(builder, *operands)`, which writes LLVM IR, into something that native code can call.
+
+    Integers arrive as i64 and floats as f32. `returns` is a Numba type, or a function of the operands' types.
+    """
+
+    def decorate(emit: Callable[..., Any]) -> Callable[..., Any]:
+        def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+            result = emit(
+                builder, *(as_operand(context, builder, *pair) for pair in zip(values, signature.args, strict=True))
+            )
+            return context.get_dummy_value() if result is None else result
+
+        @wraps(emit)
+        def typed(_: Any, *operands: Any) -> Any:
+            result = returns if isinstance(returns, types.Type) else returns(*operands)
+            return result(*operands), lower
+
+        return intrinsic(typed)
+
+    return decorate
+
+
+def as_operand(context: Any, builder: ir.IRBuilder, value: ir.Value, kind: Any) -> Any:
+    if isinstance(kind, types.CPointer):
+        return Pointer(value, kind.dtype)
+    for family, plain in ((types.Integer, types.int64), (types.Float, types.float32)):
+        if isinstance(kind, family):
+            return context.cast(builder, value, kind, plain)
+    return value
+
+
+def call_external(builder: ir.IRBuilder, name: str, returns: ir.Type, *operands: ir.Value, **options: Any) -> ir.Value:
+    """An LLVM intrinsic, or a function of the C library."""
+    signature = ir.FunctionType(returns, [operand.type for operand in operands])
+    function = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
+    return builder.call(function, operands, **options)
+
+
+@cache
+def compile_function(function: Callable[..., Any], signature: Any) -> Any:
+    """A C function. Numba notices edits only to the function's own file, so the folder is named after all sources."""
+    compile_with = lambda **options: numba.cfunc(signature, **_OPTIONS, **options)(function)  # noqa: E731
+    folder = cache_folder("numba") / _digest(Path(inspect.getfile(function)).parent) / function.__name__
+    previous = numba.config.CACHE_DIR
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()  # were it read-only, Numba would write beside our sources
+        numba.config.CACHE_DIR = str(folder)
+        with FileLock(folder.with_suffix(".lock")):
+            with suppress(Exception):
+                return compile_with(cache=True)
+            shutil.rmtree(folder)  # damaged
+            return compile_with(cache=True)
+    except OSError:
+        return compile_with()
+    finally:
+        numba.config.CACHE_DIR = previous
+
+
+@cache
+def _digest(folder: Path) -> str:
+    sources = sorted({*folder.glob("*.py"), Path(__file__)})
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:16]
+
+
+class Task:
+    """A native function `(arguments, task index, scratch, like)`, of which a team runs many at once.
+
+    `arguments` points to a NamedTuple of ints and floats, and `scratch` to float32 that belong to the thread.
+    `like` is a null pointer: only its type matters, which selects the variant that is compiled.
+    """
+
+    def __init__(self, function: Callable[..., Any], arguments: Any, element: types.Type) -> None:
+        floats = [kind is float for kind in arguments.__annotations__.values()]
+        record = types.BaseTuple.from_types([types.float64 if each else types.int64 for each in floats], arguments)
+        parameters = types.CPointer(record), types.int64, types.CPointer(types.float32), types.CPointer(element)
+        self._address = compile_function(function, types.void(*parameters)).address
+        self._format = struct.Struct("qqq" + "".join("d" if each else "q" for each in floats))
+
+    def call(self, tasks: int, arguments: tuple[Any, ...]) -> bytes:
+        """The record that a team runs: its own size in words, the function, the count of tasks, and the arguments."""
+        return self._format.pack(self._format.size // 8, self._address, tasks, *arguments)
