@@ -32,7 +32,7 @@ class RowKind(enum.Flag):
 class Batch:
     """Sequences laid end to end, one row per token. Decoding sequences come first.
 
-    A padding sequence has one row, with slot -1, and a context of 0. Its output may be anything.
+    A padding sequence has a context of 0, and its rows have slot -1. Their output may be anything.
     """
 
     kinds: tuple[RowKind, ...]

@@ -58,6 +58,8 @@ class Platform(ABC):
     """The default for `gpu_memory_utilization`."""
     replay_sizes: tuple[int, ...] = ()
     """Ascending row counts. A decode step is padded to the next one, and replayed from its recording."""
+    prompt_replay_sizes: tuple[int, ...] = ()
+    """The same for a step of a few short prompts."""
     records_at_start: bool = True
     """Record every size at start, each after one plain run. Otherwise a size is recorded when it first comes."""
 

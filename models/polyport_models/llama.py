@@ -27,7 +27,10 @@ class Llama(Model):
 
         embedding = blocks.embedding("model.embed_tokens", self.vocabulary)
         self.embed = Chain(embedding)
-        self.layers = nn.ModuleList(Chain(*self._layer(config, blocks, rope, index)) for index in range(depth))
+        layers = [self._layer(config, blocks, rope, index) for index in range(depth)]
+        last_attention, last_mlp = layers.pop()
+        self.layers = nn.ModuleList([*(Chain(*attention, *mlp) for attention, mlp in layers), Chain(*last_attention)])
+        self.last_mlp = Chain(*last_mlp)
         tied_to = embedding if config.tie_word_embeddings else None
         head = blocks.head("lm_head", self.vocabulary, tied_to, scale=getattr(config, "logit_scale", None) or 1.0)
         self.head = Chain(blocks.norm("model.norm"), head)
@@ -36,17 +39,18 @@ class Llama(Model):
         x = self.embed(batch, batch.token_ids)
         for layer in self.layers:
             x = layer(batch, x)
-        return batch.outputs(x)
+        x = batch.outputs(x)  # nothing after this reaches the cache, so the other rows are done
+        return self.last_mlp(batch, x) if len(x) else x
 
-    def _layer(self, config: Any, blocks: Blocks, rope: Rope, index: int) -> list[Step]:
+    def _layer(self, config: Any, blocks: Blocks, rope: Rope, index: int) -> tuple[list[Step], list[Step]]:
         name = f"model.layers.{index}"
         [inner] = read_sizes(config, "intermediate_size")
         attention = blocks.attention(f"{name}.self_attn", rope, **self.attention_options(config, index))
         mlp = blocks.gated_mlp(f"{name}.mlp", inner, read_activation(config), bias=getattr(config, "mlp_bias", False))
-        return [
-            *blocks.residual(blocks.norm(f"{name}.input_layernorm"), *attention),
-            *blocks.residual(blocks.norm(f"{name}.post_attention_layernorm"), *mlp),
-        ]
+        return (
+            blocks.residual(blocks.norm(f"{name}.input_layernorm"), *attention),
+            blocks.residual(blocks.norm(f"{name}.post_attention_layernorm"), *mlp),
+        )
 
     def attention_options(self, config: Any, layer: int) -> dict[str, Any]:
         """Where the families that share this block differ."""

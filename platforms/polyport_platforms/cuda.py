@@ -48,9 +48,10 @@ class CudaPlatform(Platform):
     api_version = 1
 
     # cuDNN wins on long dense prompts, but builds a plan for each length.
-    rules = (Rule("sdpa", "attention", kinds=RowKind.FRESH, rows=range(2048, ALL_ROWS.stop)), Rule("triton"))
+    rules = (Rule("sdpa", "attention", kinds=RowKind.FRESH, rows=range(3072, ALL_ROWS.stop)), Rule("triton"))
     cache_format = CacheFormat("HND", 16)
     replay_sizes = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 32))
+    prompt_replay_sizes = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024)
 
     def __init__(self, index: int | None = None) -> None:
         if index is not None and index >= torch.cuda.device_count():

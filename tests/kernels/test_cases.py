@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from support.platforms import HAS_GPU, triton_platform
 
 from polyport.conformance.cases import accepted_cases
 from polyport.conformance.trial import trial
 from polyport.registry.discovery import find_backends, open_platform
+from support.platforms import HAS_GPU, triton_platform
 
 PLATFORMS = {"cpu": open_platform("cpu"), "gpu": triton_platform()}
 

@@ -1,10 +1,10 @@
 """Each family gives transformers' log-probabilities through the whole engine, on each backend."""
 
 import pytest
-from support.platforms import HAS_GPU, triton_platform
-from support.tiny_models import FAMILIES, as_prompts, assert_logprobs_match, expected_logprobs, random_tokens
 
 from polyport import LLM, SamplingParams
+from support.platforms import HAS_GPU, triton_platform
+from support.tiny_models import FAMILIES, as_prompts, assert_logprobs_match, expected_logprobs, random_tokens
 
 SETUPS = {
     "reference": lambda: {"device": "cpu", "backend": "reference"},

@@ -3,12 +3,12 @@
 from polyport_backends.triton.decode import DecodeAttention
 from polyport_backends.triton.library import LibraryAdd, LibraryEmbedding, LibraryProduct
 from polyport_backends.triton.prefill import DenseAttention, PromptAttention
-from polyport_backends.triton.products import SkinnyProduct, VectorProduct
+from polyport_backends.triton.products import SkinnyProduct, VectorProduct, WideProduct
 from polyport_backends.triton.rotary import PrepareHeads
 from polyport_backends.triton.rowwise import Activate, Normalise
 from polyport_backends.triton.sampling import Sampler
 
 KERNELS = (
-    VectorProduct, SkinnyProduct, LibraryProduct, DecodeAttention, PromptAttention, DenseAttention, PrepareHeads,
+    VectorProduct, SkinnyProduct, WideProduct, LibraryProduct, DecodeAttention, PromptAttention, DenseAttention, PrepareHeads,
     Normalise, Activate, Sampler, LibraryEmbedding, LibraryAdd,
 )  # fmt: skip

@@ -16,7 +16,7 @@ from polyport.batch import Batch, RowKind
 from polyport.ops import PagedAttention, Tensors
 from polyport.platform import Platform
 from polyport.registry.kernel import Claim, Ops, Steps
-from polyport_backends.triton.heads import Heads, Strides, cache_offset, load_heads, store_heads
+from polyport_backends.triton.heads import Strides, cache_offset, load_heads, store_heads
 from polyport_backends.triton.launch import await_inputs, ceil_div, let_next_start, power_of_two, weight_of
 from polyport_backends.triton.rotary import PREPARATION, RotatingKernel, head_factors, load_rotated, write_cache
 from polyport_backends.triton.softmax import (
@@ -37,7 +37,6 @@ _PIECE_FIELDS = tl.constexpr(8)
 @dataclass(frozen=True)
 class Tiling:
     keys: int
-    shortest_piece: int
     queries: int
     """The group of query heads, padded to what a matrix unit takes."""
     group: int
@@ -56,12 +55,14 @@ def _cut(
     visible = tl.zeros((), tl.int64)
     for first in range(0, sequences, 512):
         visible += tl.sum(tl.minimum(tl.load(CONTEXTS + first + lanes, first + lanes < sequences, 0), LEFT + 1))
-    length = (tl.cdiv(tl.maximum(tl.cdiv(visible, spare), T.shortest_piece), T.keys) * T.keys).to(tl.int32)
+    most_tiles = tl.maximum(tl.cdiv(visible, spare * T.keys), 1).to(tl.int32)
     record = PIECES + piece * _PIECE_FIELDS + 0 * lanes
     earlier = 0
     for first in range(0, sequences, 512):
         contexts = tl.load(CONTEXTS + first + lanes, first + lanes < sequences, 0)
-        counts = tl.cdiv(tl.minimum(contexts, LEFT + 1), length)
+        tiles = tl.cdiv(tl.minimum(contexts, LEFT + 1), T.keys)
+        counts = tl.cdiv(tiles, most_tiles)
+        length = tl.cdiv(tiles, tl.maximum(counts, 1)) * T.keys
         firsts = earlier + tl.cumsum(counts, 0) - counts
         starts = tl.maximum(contexts - 1 - LEFT, 0) + (piece - firsts) * length
         owner = (firsts <= piece) & (piece < firsts + counts)
@@ -198,12 +199,22 @@ class DecodeAttention(RotatingKernel):
         self.scoring, self.slopes = Scoring.of(ops[-1]), slopes_of(ops[-1], platform.device)
 
     def tiling(self, sequences: int) -> tuple[Tiling, int]:
-        """And how many programs should run on each processor."""
-        heads = self.heads
-        keys = min(max(16384 // (heads.tile_dim * self.ops[-1].dtype.itemsize), 16), 128)
-        group = power_of_two(heads.group)
-        merged = max(4096 // (group * heads.tile_dim), 1)
-        return Tiling(keys, keys, max(group, 16), group, merged, 4, 2), 3
+        """And the pieces that should fall to each processor. Wide programs finish soonest, and narrow ones read fastest."""
+        heads, platform = self.heads, self.platform
+        load = sequences * heads.kv_heads / platform.parallelism
+        head_bytes, group = heads.tile_dim * self.ops[-1].dtype.itemsize, power_of_two(heads.group)
+        if not self.ops[2]:  # beside prompt rows: one variant, which the probe has already compiled
+            keys, warps, stages, depth = 64, 2, 3, 4
+        elif load > 8 and head_bytes <= 256 and group <= 16:
+            keys, warps, stages, depth = min(4096 // head_bytes, 64), 1, 3, 4
+        elif load > 4:
+            keys, warps, stages, depth = 64, 2, 3, 4
+        else:
+            keys, warps, stages, depth = (128, 4, 3, 2) if load > 1 else (64, 4, 2, 2)
+        while keys > 16 and 6 * keys * head_bytes > platform.local_memory:
+            keys //= 2
+        merged_at_once = max(1024 * warps // (group * heads.tile_dim), 1)
+        return Tiling(keys, max(group, 16), group, merged_at_once, warps, stages), depth
 
     def plan(self, batch: Batch) -> Plan:
         heads, device = self.heads, batch.slots.device

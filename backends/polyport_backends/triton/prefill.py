@@ -140,8 +140,10 @@ class _FlashAttention(TritonKernel):
         self.tiling = self._tiling(self.heads.tile_dim * op.dtype.itemsize, op.dtype)
 
     def _tiling(self, head_bytes: int, dtype: torch.dtype) -> Tiling:
-        for tiling in (Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2)):
-            fits = (tiling.queries + 2 * tiling.stages * tiling.keys) * head_bytes <= self.platform.local_memory * 0.8
+        for tiling in (Tiling(128, 64, 8, 5), Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 3), Tiling(64, 32, 4, 3)):
+            # Where the page table is read first, two stages make one buffer.
+            buffers = (tiling.stages + 1) // 2 if self.heads.page_size else tiling.stages
+            fits = (tiling.queries + 2 * buffers * tiling.keys) * head_bytes <= self.platform.local_memory * 0.8
             if fits and dtype != torch.float32:  # exact float32 products use no matrix unit, and many registers
                 return tiling
         return Tiling(16, 16, 4, 1)

@@ -1,9 +1,8 @@
 """Products of a few rows, which run at the speed of reading the weights, with their neighbours fused in."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, asdict, dataclass
 from functools import cache
-from typing import Any
 
 import triton
 import triton.language as tl
@@ -22,6 +21,7 @@ from polyport_backends.triton.launch import (
     prefetch,
     weight_of,
 )
+from polyport_backends.triton.product_tilings import Tiling, is_wide, skinny_tiling, vector_tiling
 from polyport_backends.triton.rowwise import activate
 
 _DEFAULT = tl.constexpr("")
@@ -30,21 +30,15 @@ _EPILOGUE = (Claim(GatedActivation, "activation", optional=True), Claim(Add, opt
 
 
 @dataclass(frozen=True)
-class Product:
-    """What one compiled kernel computes, and how it is cut up."""
+class Product(Tiling):
+    """What one compiled kernel computes."""
 
+    _: KW_ONLY
     depth: int
     width: int
-    """Of the output: half of the weight's rows, if it is gated."""
+    """Of the output: half of the weight's rows, if it is gated. Gate and up rows then alternate within a tile."""
     scale: float
     activation: str | None
-    tile_rows: int
-    """Of the weight. If it is gated, gate and up rows alternate."""
-    tile_depth: int
-    prefetch_lines: int
-    """128-byte lines of each weight row to ask for ahead of the inputs."""
-    warps: int
-    stages: int
 
     @property
     def programs(self) -> int:
@@ -136,15 +130,23 @@ def _skinny_product(
     let_next_start(EARLY)
     starts = W + _weight_rows(P).to(tl.int64)[:, None] * P.depth
     _prefetch_rows(starts, 0, P, EARLY)
-    inputs = X + tl.minimum(tl.arange(0, ROWS), count - 1)[None, :] * P.depth
-    columns = tl.arange(0, P.tile_depth)
+    rows = tl.arange(0, ROWS)
     # The weight is the left operand, because matrix units want that side long.
-    sums = tl.full((P.tile_rows, ROWS), 0, tl.float32)
+    if P.slices > 1:
+        share: tl.constexpr = P.tile_depth // P.slices
+        firsts = tl.arange(0, P.slices)[:, None, None] * share
+        across, down = firsts + tl.arange(0, share)[None, None, :], firsts + tl.arange(0, share)[None, :, None]
+        starts, rows = starts[None, :, :], rows[None, None, :]
+        sums = tl.full((P.slices, P.tile_rows, ROWS), 0, tl.float32)
+    else:
+        rows, across, down = rows[None, :], tl.arange(0, P.tile_depth)[None, :], tl.arange(0, P.tile_depth)[:, None]
+        sums = tl.full((P.tile_rows, ROWS), 0, tl.float32)
     await_inputs(EARLY)
     for start in range(0, P.depth, P.tile_depth):
-        w = _load(starts, start + columns[None, :], P, "evict_first")
-        sums = tl.dot(w, _load(inputs, start + columns[:, None], P), sums, input_precision="ieee")
-    _finish(tl.trans(sums), BIAS, RESIDUAL, Y, count, P)
+        w = _load(starts, start + across, P, "evict_first")
+        x = tl.load(X + rows * P.depth + start + down, (rows < count) & (start + down < P.depth), 0.0)
+        sums = tl.dot(w, x, sums, input_precision="ieee")
+    _finish(tl.trans(tl.sum(sums, 0) if P.slices > 1 else sums), BIAS, RESIDUAL, Y, count, P)
 
 
 class _FusedProduct(TritonKernel):
@@ -156,10 +158,12 @@ class _FusedProduct(TritonKernel):
         if linear.float32_output and (activation or add):
             yield "fuses nothing after a float32 output"
 
-    def _product(self, **tiling: Any) -> Product:
-        linear, activation, _ = self.ops[-3:]
-        width = activation.width if activation else linear.out_features
-        return Product(linear.in_features, width, linear.scale, activation and activation.activation, **tiling)
+    def _product(self, tiling: Tiling) -> Product:
+        linear, gate, _ = self.ops[-3:]
+        width, activation = (gate.width, gate.activation) if gate else (linear.out_features, None)
+        return Product(
+            **asdict(tiling), depth=linear.in_features, width=width, scale=linear.scale, activation=activation
+        )
 
     def _operands(self, steps: Steps, tensors: Tensors, width: int) -> tuple[Tensor | None, ...]:
         """The weight, the bias, the residual and the output."""
@@ -175,18 +179,7 @@ class VectorProduct(_FusedProduct):
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
         super().__init__(ops, platform)
-        self.product = self._product(**self.tiling(ops[1]))
-
-    def tiling(self, linear: Linear) -> dict[str, int]:
-        depth = linear.in_features
-        tile_depth = min(max(depth & -depth, 512), power_of_two(depth), 2048)
-        return {
-            "tile_rows": 8192 // max(tile_depth, 512),
-            "tile_depth": tile_depth,
-            "prefetch_lines": 0,
-            "warps": 4,
-            "stages": 1,
-        }
+        self.product = self._product(vector_tiling(ops[1]))
 
     def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
         product = self.product
@@ -204,20 +197,7 @@ class SkinnyProduct(_FusedProduct):
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
         super().__init__(ops, platform)
-        self.product = cache(lambda rows: self._product(**self.tiling(ops[0], rows)))
-
-    def tiling(self, linear: Linear, rows: int) -> dict[str, int]:
-        tile_rows = (
-            64
-            if linear.out_features >= 48 * self.platform.parallelism
-            else 32
-            if linear.out_features >= 24 * self.platform.parallelism
-            else 16
-        )
-        tile_depth = min(512 // linear.dtype.itemsize, power_of_two(linear.in_features, 16))
-        stage_bytes = (tile_rows + rows) * tile_depth * linear.dtype.itemsize
-        stages = min(max(self.platform.local_memory // 2 // stage_bytes, 2), 4)
-        return {"tile_rows": tile_rows, "tile_depth": tile_depth, "prefetch_lines": 8, "warps": 4, "stages": stages}
+        self.product = cache(lambda rows: self._product(skinny_tiling(ops[0], rows, platform)))
 
     def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
         x = tensors[-1]
@@ -229,3 +209,13 @@ class SkinnyProduct(_FusedProduct):
             num_warps=product.warps, num_stages=product.stages, **self.launch,
         )  # fmt: skip
         return (y,)
+
+
+class WideProduct(SkinnyProduct):
+    rows = range(65, 129)
+
+    @classmethod
+    def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
+        yield from super().objections(ops, platform)
+        if not is_wide(ops[0], platform):
+            yield "the weight has too few rows to fill the chip"

@@ -1,4 +1,4 @@
-"""Head norm, rope and the cache write in one pass."""
+"""Head norm, rope and the cache write in one pass, in place."""
 
 from dataclasses import dataclass
 
@@ -86,10 +86,20 @@ def load_rotated(starts: tl.tensor, valid: tl.tensor, factors: tl.tuple, H: tl.c
     return y.to(starts.dtype.element_ty)
 
 
+@triton.jit
+def _rotate_in_place(
+    starts: tl.tensor, valid: tl.tensor, factors: tl.tuple, H: tl.constexpr, R: tl.constexpr
+) -> tl.tensor:
+    y = load_rotated(starts, valid, factors, H, R)
+    tl.debug_barrier()  # a channel's partner belongs to another thread
+    store_heads(starts, y, valid, H)
+    return y
+
+
 @triton.jit(do_not_specialize_on_alignment=["SLOTS"])
 def _prepare(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, STRIDES: tl.constexpr, Q_GAIN: tl.tensor, K_GAIN: tl.tensor,
-    ANGLES: tl.tensor, SLOTS: tl.tensor, KEYS: tl.tensor, VALUES: tl.tensor, Q_OUT: tl.tensor, K_OUT: tl.tensor,
+    ANGLES: tl.tensor, SLOTS: tl.tensor, KEYS: tl.tensor, VALUES: tl.tensor,
     H: tl.constexpr, R: tl.constexpr, TILE: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(EARLY)
@@ -98,13 +108,11 @@ def _prepare(
     q_factors, k_factors = head_factors(Q_GAIN, ANGLES, row, H, R), head_factors(K_GAIN, ANGLES, row, H, R)
     for first in tl.static_range(0, tl.constexpr(H.heads), TILE):
         heads = first + tl.arange(0, TILE)
-        q = load_rotated(Q + row * STRIDES.q_row + heads * STRIDES.q_head, heads < H.heads, q_factors, H, R)
-        store_heads(Q_OUT + (row * H.heads + heads) * H.dim, q, heads < H.heads, H)
+        _rotate_in_place(Q + row * STRIDES.q_row + heads * STRIDES.q_head, heads < H.heads, q_factors, H, R)
     for first in tl.static_range(0, tl.constexpr(H.kv_heads), TILE):
         heads = first + tl.arange(0, TILE)
         valid = heads < H.kv_heads
-        k = load_rotated(K + row * STRIDES.k_row + heads * STRIDES.k_head, valid, k_factors, H, R)
-        store_heads(K_OUT + (row * H.kv_heads + heads) * H.dim, k, valid, H)
+        k = _rotate_in_place(K + row * STRIDES.k_row + heads * STRIDES.k_head, valid, k_factors, H, R)
         if KEYS is not None:
             v = load_heads(V + row * STRIDES.v_row + heads * STRIDES.v_head, valid, H)
             write_cache(KEYS, VALUES, tl.load(SLOTS + row), heads, valid, k, v, H)
@@ -153,9 +161,8 @@ class PrepareHeads(RotatingKernel):
     def run(self, plan: tuple[Tensor, Tensor | None], steps: Steps, *tensors: Tensor) -> Tensors:
         (slots, angles), (norm, _, write), (q, k, v) = plan, steps, tensors
         pools = (write.cache.keys, write.cache.values) if write else (None, None)
-        q_out, k_out = q.new_empty(q.shape), k.new_empty(k.shape)
         _prepare[(q.shape[0],)](
             q, k, v, Strides.of(q, k, v), weight_of(norm, "q"), weight_of(norm, "k"), angles, slots, *pools,
-            q_out, k_out, self.heads, self.rotation, power_of_two(min(self.heads.heads, 8)), **self.launch,
+            self.heads, self.rotation, power_of_two(min(self.heads.heads, 8)), **self.launch,
         )  # fmt: skip
-        return q_out, k_out, v
+        return tensors

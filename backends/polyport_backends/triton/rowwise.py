@@ -64,7 +64,7 @@ class Activate(TritonKernel):
     claims = (Claim(GatedActivation, "activation"),)
 
     def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
-        [op], [x], block = self.ops, tensors, 1024
+        [op], [x], block = self.ops, tensors, 2048
         y = x.new_empty(x.shape[0], op.width)
         _activate[(x.shape[0] * ceil_div(op.width, block),)](x, y, op, block, **self.launch)
         return (y,)

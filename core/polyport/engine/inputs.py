@@ -1,7 +1,7 @@
 """From a schedule to the tensors of a step. What lasts from step to step stays on the device, in one row per seat."""
 
 from collections.abc import Sequence
-from itertools import chain
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +16,18 @@ from polyport.platform import Platform
 
 _KEY_STRIDE = np.int64(0x1E3779B97F4A7C15)
 """Added to an answer's key for each position, so that a draw does not depend on how the steps were cut."""
+PROMPT_SEQUENCES = 9
+"""In a replayed step of prompts: up to eight, and one sequence that takes up the rest of the rows."""
 _GREEDY = (0, 0, 1, 0)
 _COLDEST = 1e-6
+
+
+class StepShape(NamedTuple):
+    """What a step is padded to, so that it fits a recording. All of its sequences sample."""
+
+    kind: RowKind
+    rows: int
+    sequences: int
 
 
 class StepInputs(NamedTuple):
@@ -35,58 +45,69 @@ class InputBuilder:
         shape = (seats + 1, -(-max_len // page_size))
         self._host_pages = np.zeros(shape, np.int32)
         self._pages = torch.zeros(shape, dtype=torch.int32, device=platform.device)
-        self._batch_pages = torch.empty_like(self._pages)
+        self._batch_pages = self._pages.new_empty((max(seats, PROMPT_SEQUENCES), shape[1]))
         self._settings = np.full((seats + 1, 4), _GREEDY, np.float32)
         self._keys = np.zeros(seats + 1, np.int64)
         self.last_tokens = torch.zeros(seats + 1, dtype=torch.int64, device=platform.device)
         """A decode row takes its token from here, so the host need not have seen it."""
-        self._staging = Staging(platform, 128 * (max_rows + seats) + 4096)
+        self._staging = Staging(platform, 128 * (max_rows + seats) + 8192)
 
-    def build(self, schedule: Schedule[Answer], padding: int = 0, scored_rows: Sequence[int] = ()) -> StepInputs:
-        """`padding` adds decode rows. The outputs are the rows that sample, followed by `scored_rows`."""
+    def build(
+        self, schedule: Schedule[Answer], shape: StepShape | None = None, scored_rows: Sequence[int] = ()
+    ) -> StepInputs:
+        """The outputs are the rows that sample, followed by `scored_rows`."""
         self._update_seats(schedule)
-        decodes, chunks = len(schedule.decodes) + padding, schedule.chunks
-        seats = [each.seat for each in schedule.decodes] + [self._padding_seat] * padding
-        seats += [chunk.sequence.seat for chunk in chunks]
-        contexts = [each.computed for each in schedule.decodes] + [0] * padding + [chunk.stop for chunk in chunks]
-        seat_array, context_lens = np.array(seats), np.array(contexts, np.int32)
-        starts = np.arange(len(seats) + 1, dtype=np.int32)
-        positions, row_seats, sampling = context_lens.astype(np.int64) - 1, seat_array, slice(None)
-        token_ids, output_rows = np.zeros(decodes, np.int64), np.zeros(0, np.int64)
-        kinds = (RowKind.DECODE,) * decodes
-        if chunks:
-            lengths = np.array([1] * decodes + [chunk.stop - chunk.start for chunk in chunks])
-            starts[1:] = lengths.cumsum()
-            positions = np.arange(starts[-1]) + (context_lens - starts[1:]).repeat(lengths)
-            row_seats = seat_array.repeat(lengths)
-            prompts = chain.from_iterable(chunk.sequence.tokens[chunk.start : chunk.stop] for chunk in chunks)
-            token_ids = np.concatenate([token_ids, np.fromiter(prompts, np.int64)])
-            sampling = np.flatnonzero([True] * decodes + [chunk.samples for chunk in chunks])  # type: ignore[assignment]
-            output_rows = np.concatenate([starts[1:][sampling] - 1, np.array(scored_rows, np.int64)])
-            kinds += tuple(RowKind.CONTINUED if chunk.start else RowKind.FRESH for chunk in chunks)
+        decodes, chunks = schedule.decodes, schedule.chunks
+        padding = shape.sequences - len(decodes) - len(chunks) if shape else 0
+        seats = [each.seat for each in decodes] + [chunk.sequence.seat for chunk in chunks]
+        seat_array = np.array(seats + [self._padding_seat] * padding)
+        contexts = [each.computed for each in decodes] + [chunk.stop for chunk in chunks]
+        context_lens = np.array(contexts + [0] * padding, np.int32)
+        lengths = [1] * len(decodes) + [chunk.stop - chunk.start for chunk in chunks]
+        real_rows = sum(lengths)
+        if shape and padding:
+            each = int(shape.kind is RowKind.DECODE)
+            lengths += [shape.rows - real_rows - each * (padding - 1)] + [each] * (padding - 1)
+        starts = np.array([0, *accumulate(lengths)], np.int32)
+
+        positions = np.arange(starts[-1]) + (context_lens - starts[1:]).repeat(lengths)
+        positions[real_rows:] = 0
         page, offset = np.divmod(positions, self._page_size)
-        slots = self._host_pages[row_seats, page].astype(np.int64) * self._page_size + offset
-        slots[decodes - padding : decodes], positions[decodes - padding : decodes] = -1, 0
-        sampling_seats = seat_array[sampling]
-        keys = self._keys[sampling_seats] + context_lens[sampling] * _KEY_STRIDE
+        slots = self._host_pages[seat_array.repeat(lengths), page].astype(np.int64) * self._page_size + offset
+        slots[real_rows:] = -1
+        token_ids = np.zeros(len(slots), np.int64)
+        for chunk, start in zip(chunks, starts[len(decodes) :].tolist(), strict=False):
+            token_ids[start : start + chunk.stop - chunk.start] = chunk.sequence.tokens[chunk.start : chunk.stop]
+
+        # Only the last chunk can be cut short by the step's budget.
+        sampling = len(lengths) - sum(not chunk.samples for chunk in chunks)
+        output_rows = np.concatenate([starts[1 : sampling + 1] - 1, np.array(scored_rows, np.int64)])
+        sampling_seats = seat_array[:sampling]
+        keys = self._keys[sampling_seats] + context_lens[:sampling] * _KEY_STRIDE
+        if shape:
+            kinds = (shape.kind,) * shape.sequences
+        else:
+            kinds = (RowKind.DECODE,) * len(decodes)
+            kinds += tuple(RowKind.CONTINUED if chunk.start else RowKind.FRESH for chunk in chunks)
 
         sent = self._staging.send(
             starts, context_lens, token_ids, positions, slots, output_rows, seat_array,
             sampling_seats, self._settings[sampling_seats], keys,
         )  # fmt: skip
         query_starts, lens, tokens, device_positions, device_slots, outputs, device_seats, *for_sampling = sent
-        torch.index_select(self.last_tokens, 0, device_seats[:decodes], out=tokens[:decodes])
+        if decodes:
+            torch.index_select(self.last_tokens, 0, device_seats[: len(decodes)], out=tokens[: len(decodes)])
         batch = Batch(
             kinds=kinds,
             host_query_starts=starts,
             host_context_lens=context_lens,
             query_starts=query_starts,
             context_lens=lens,
-            page_table=torch.index_select(self._pages, 0, device_seats, out=self._batch_pages[: len(seats)]),
+            page_table=torch.index_select(self._pages, 0, device_seats, out=self._batch_pages[: len(kinds)]),
             token_ids=tokens,
             positions=device_positions,
             slots=device_slots,
-            output_rows=outputs if chunks else None,
+            output_rows=None if kinds[-1] == RowKind.DECODE else outputs,
         )
         return StepInputs(batch, *for_sampling)
 

@@ -1,24 +1,22 @@
 """Launching a scheduled step on the device, without waiting for it."""
 
-from bisect import bisect_left
 from dataclasses import dataclass, field
 from itertools import accumulate
 
 import numpy as np
 from torch import Tensor
 
-from polyport.batch import Batch, RowKind
+from polyport.batch import Batch
 from polyport.engine.answer import Answer
 from polyport.engine.capacity import SCORED_ROWS_AT_ONCE, Capacity
 from polyport.engine.inputs import InputBuilder, StepInputs
 from polyport.engine.logprobs import PendingLogprobs, to_host
 from polyport.engine.penalties import Penalties, adjusts_logits
+from polyport.engine.replays import Replays
 from polyport.engine.scheduler import Schedule
 from polyport.layers.chain import Chain
 from polyport.layers.model import Model
 from polyport.platform import Fence, Platform
-from polyport.progress import progress_bar
-from polyport.recording import Recording
 
 
 @dataclass
@@ -36,23 +34,11 @@ class Launched:
 class Runner:
     def __init__(self, model: Model, sample: Chain, platform: Platform, capacity: Capacity, replay: bool) -> None:
         self._model, self._sample, self._platform = model, sample, platform
-        sizes = sorted({min(size, capacity.sequences) for size in platform.replay_sizes})
-        self._recorder = platform.recorder() if replay and sizes else None
-        self._replay_sizes = [size for size in sizes if self._worth_recording(size)]
-        self._recordings: dict[int, tuple[Recording, Recording]] = {}
         self._inputs = InputBuilder(platform, capacity.sequences, capacity.rows, capacity.max_len, capacity.page_size)
+        self.replays = Replays(model, self._choose, self._inputs, platform, capacity, enabled=replay)
         self._penalties = Penalties(platform, capacity.sequences, model.vocabulary)
         self._is_plain = [True] * capacity.sequences
         """For each seat: its logits go straight to the sampler, and nobody reads them."""
-
-    def record_all(self) -> None:
-        # Largest first, so that the others fit in its memory.
-        with progress_bar("Recording steps", len(self._replay_sizes), "size") as bar:
-            for size in reversed(self._replay_sizes):
-                inputs = self._inputs.build(Schedule(), padding=size)
-                self._choose(inputs.batch, self._model(inputs.batch), inputs)
-                self._record(size)
-                bar.update()
 
     def launch(self, schedule: Schedule[Answer]) -> Launched:
         for answer in schedule.admitted:
@@ -62,12 +48,11 @@ class Runner:
         count = len(launched.answers)
         plain = all(self._is_plain[answer.seat] for answer in launched.answers)
         tokens = None
-        if not schedule.chunks and self._replay_sizes and count <= self._replay_sizes[-1]:
-            size = self._replay_sizes[bisect_left(self._replay_sizes, count)]
-            body, tail = self._recordings.get(size) or self._record(size)
-            inputs = self._inputs.build(schedule, padding=size - count)
-            hidden = body.replay(inputs.batch)
-            tokens = tail.replay(inputs.batch) if plain else None
+        if shape := self.replays.shape_for(schedule):
+            replay = self.replays.get(shape)
+            inputs = self._inputs.build(schedule, shape)
+            hidden = replay.model.replay(inputs.batch)
+            tokens = replay.choice.replay(inputs.batch) if plain else None
         else:
             scored = _scored_spans(schedule)
             inputs = self._inputs.build(schedule, scored_rows=[row for _, _, rows in scored for row in rows])
@@ -110,23 +95,6 @@ class Runner:
             rivals = [answer.params.prompt_logprobs or 0] * len(own)
             pending = PendingLogprobs(self._model.head(batch, own).log_softmax(1), tokens, rivals)
             launched.prompt_logprobs.append((answer, first, pending))
-
-    def _worth_recording(self, size: int) -> bool:
-        """A kernel between segments costs a copy, and keeps its memory for good."""
-        if self._recorder is None:
-            return False
-        kernels = [kernel for chain in self._model.chains() for kernel, *_ in chain.kernels(RowKind.DECODE, size)]
-        working = [kernel for kernel in kernels if not all(op is None or op.free for op in kernel.ops)]
-        return 2 * sum(kernel.is_recorded_by(self._recorder.mechanism) for kernel in working) > len(working)
-
-    def _record(self, size: int) -> tuple[Recording, Recording]:
-        """The model, and apart from it the head and the sampler, which only plain requests can use."""
-        assert self._recorder
-        inputs = self._inputs.build(Schedule(), padding=size)
-        body = Recording(self._recorder, self._model, inputs.batch)
-        tail = Recording(self._recorder, lambda batch: self._choose(batch, body.output, inputs), inputs.batch)
-        self._recordings[size] = body, tail
-        return body, tail
 
 
 def _scored_spans(schedule: Schedule[Answer]) -> list[tuple[Answer, int, range]]:

@@ -66,7 +66,7 @@ def start_engine(bound: BoundModel, platform: Platform, options: EngineOptions) 
                 cache.allocate(capacity.pages, form, platform.device)
             runner = Runner(model, bound.sample, platform, capacity, replay=not options.enforce_eager)
             if platform.records_at_start:
-                runner.record_all()
+                runner.replays.record_all()
     except torch.OutOfMemoryError as error:
         raise OutOfMemoryError(f"too little memory to start: {error}") from error
     return Engine(runner, platform, capacity, options.enable_prefix_caching)
