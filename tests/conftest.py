@@ -13,6 +13,9 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+pytest.register_assert_rewrite("support")
+
+
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
     """Tiny random models that transformers builds and saves, each made once."""

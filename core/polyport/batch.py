@@ -47,7 +47,7 @@ class Batch:
     token_ids: Tensor
     """int64 [rows]."""
     positions: Tensor
-    """int64 [rows], or [3, rows] for three-axis rope."""
+    """int64 [rows], each token's index in its sequence; or [3, rows] for three-axis rope, which may be anything."""
     slots: Tensor
     """int64 [rows]: page * page_size + offset, where each row's K and V go. -1 is never written."""
     output_rows: Tensor | None = None

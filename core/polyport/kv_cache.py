@@ -1,7 +1,7 @@
 """One layer's paged keys and values."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
@@ -14,6 +14,10 @@ CacheLayout = Literal["NHD", "HND"]
 class CacheFormat:
     layout: CacheLayout = "NHD"
     page_size: int = 16
+
+
+CACHE_FORMATS = [CacheFormat(layout, size) for size in (16, 32, 64, 128, 256) for layout in get_args(CacheLayout)]
+"""Those among which binding chooses."""
 
 
 @dataclass(eq=False)
@@ -34,10 +38,13 @@ class KVCache:
     def bytes_per_token(self) -> int:
         return 2 * self.kv_heads * self.head_dim * self.dtype.itemsize
 
-    def allocate(self, pages: int, form: CacheFormat, device: torch.device) -> None:
+    def allocate(self, pages: int, form: CacheFormat, device: torch.device, clean: bool = False) -> None:
         shape = (pages, form.page_size, self.kv_heads, self.head_dim)
         order = (0, 1, 2, 3) if form.layout == "NHD" else (0, 2, 1, 3)
         self.keys, self.values = (torch.empty_permuted(shape, order, dtype=self.dtype, device=device) for _ in "kv")
+        if clean:
+            self.keys.zero_()
+            self.values.zero_()
 
     def read(self, pages: Tensor, length: int) -> tuple[Tensor, Tensor]:
         """Copies of one sequence's keys and values, each [length, heads, channels]."""

@@ -39,6 +39,10 @@ class Platform(ABC):
     """The plugin API that the subclass was written for."""
     is_accelerator: ClassVar[bool] = True
     """`--device auto` prefers accelerators, and a fall back to the reference on one is announced."""
+    collective_backend: ClassVar[str] = "gloo"
+    """Its name in `torch.distributed`."""
+    visible_devices_variable: ClassVar[str | None] = None
+    """The environment variable that limits which devices a process sees."""
 
     device: torch.device
     parallelism: int = 1
@@ -60,6 +64,8 @@ class Platform(ABC):
     """Ascending row counts. A decode step is padded to the next one, and replayed from its recording."""
     prompt_replay_sizes: tuple[int, ...] = ()
     """The same for a step of a few short prompts."""
+    isolates_probes: bool = True
+    """Probe in a second process, which opens this platform for itself."""
     records_at_start: bool = True
     """Record every size at start, each after one plain run. Otherwise a size is recorded when it first comes."""
 
@@ -71,6 +77,11 @@ class Platform(ABC):
     @abstractmethod
     def absence(cls) -> str | None:
         """What is missing and how to get it, or None if this machine has such a device."""
+
+    @classmethod
+    def has_hardware(cls) -> bool:
+        """Is there a sign of such a chip, whatever the state of its software? If so, its absence is announced."""
+        return False
 
     @abstractmethod
     def describe(self) -> dict[str, str]:

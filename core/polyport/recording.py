@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from torch import Tensor
 
@@ -22,8 +23,8 @@ class Recorder(Protocol):
     def begin(self) -> None:
         """Start a segment."""
 
-    def end(self) -> Callable[[], None]:
-        """Finish the segment, and return what runs it. The memory that it uses stays valid while that lives."""
+    def end(self) -> Callable[[Batch], None]:
+        """Finish the segment, and return what runs it for a batch. The memory that it uses stays valid while that lives."""
 
 
 class Recording:
@@ -35,14 +36,15 @@ class Recording:
     def __init__(self, recorder: Recorder, function: Callable[[Batch], Tensor], batch: Batch) -> None:
         self._recorder = recorder
         self._batch = batch
-        self._actions: list[Callable[[Batch], None]] = []
+        self._actions: list[Callable[[Batch], object]] = []
+        self._host_plans: dict[Kernel, Any] = {}
         recorder.begin()
         try:
             # Kept, because the segments read the plans that it holds.
             self._planned = replace(batch, recording=self)
             self.output = function(self._planned)
         finally:
-            self._end_segment()
+            self._actions.append(recorder.end())
 
     def replay(self, batch: Batch) -> Tensor:
         for action in self._actions:
@@ -50,14 +52,19 @@ class Recording:
         return self.output
 
     def add(self, kernel: Kernel, steps: Steps, batch: Batch, inputs: list[Tensor]) -> tuple[Tensor, ...]:
-        if kernel.is_recorded_by(self._recorder.mechanism):
+        if not kernel.is_recorded_by(self._recorder.mechanism):
+            return self._add_between_segments(kernel, steps, inputs)
+        if not kernel.replans:
             return kernel.run(batch.plan(kernel), steps, *inputs)
-        self._end_segment()
-        try:
-            self._actions[-1](self._batch)  # so that the kernel sees real inputs
+        if kernel not in self._host_plans:
+            with self._paused():
+                plan = self._host_plans[kernel] = kernel.replan(batch, None)
+            self._actions.append(lambda current: kernel.replan(current, plan))
+        return kernel.run(self._host_plans[kernel], steps, *inputs)
+
+    def _add_between_segments(self, kernel: Kernel, steps: Steps, inputs: list[Tensor]) -> tuple[Tensor, ...]:
+        with self._paused():
             outputs = kernel.run(self._batch.plan(kernel), steps, *inputs)
-        finally:
-            self._recorder.begin()
 
         def run_again(current: Batch) -> None:
             for fixed, fresh in zip(outputs, kernel.run(current.plan(kernel), steps, *inputs), strict=True):
@@ -66,6 +73,11 @@ class Recording:
         self._actions.append(run_again)
         return outputs
 
-    def _end_segment(self) -> None:
-        segment = self._recorder.end()
-        self._actions.append(lambda _: segment())
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        try:
+            self._actions.append(self._recorder.end())
+            self._actions[-1](self._batch)  # so that what follows sees real inputs
+            yield
+        finally:
+            self._recorder.begin()

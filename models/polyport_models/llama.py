@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from polyport.batch import Batch
 from polyport.layers.blocks import Blocks
 from polyport.layers.chain import Chain
-from polyport.layers.config import read_activation, read_layer_window, read_max_context, read_rope, read_sizes
+from polyport.layers.config import read_activation, read_layer_window, read_rope, read_sizes
 from polyport.layers.model import Model
 from polyport.ops import Rope, Step
 
@@ -23,7 +23,7 @@ class Llama(Model):
         width, depth, self.vocabulary = read_sizes(config, "hidden_size", "num_hidden_layers", "vocab_size")
         blocks = Blocks(dtype, width, config.rms_norm_eps)
         rope = blocks.op(Rope, **read_rope(config))
-        self.max_context = read_max_context(config, rope.scaling)
+        self.max_context = rope.max_positions
 
         embedding = blocks.embedding("model.embed_tokens", self.vocabulary)
         self.embed = Chain(embedding)

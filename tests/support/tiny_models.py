@@ -51,6 +51,8 @@ FAMILIES = {
     },
     "qwen3": {"model_type": "qwen3", "head_dim": 32, "tie_word_embeddings": True},
 }
+# With a head size that every vendor takes.
+_WIDE = {"llama-128": {"model_type": "llama", "head_dim": 128}, "qwen3-128": {"model_type": "qwen3", "head_dim": 128}}
 TEMPLATE = (
     "{% for message in messages %}<|start|>{{ message.role }}:{{ message.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant:{% endif %}"
@@ -74,7 +76,7 @@ class Checkpoints:
     def reference(self, family="llama"):
         if family not in self._models:
             torch.manual_seed(0)
-            config = AutoConfig.for_model(**json.loads(json.dumps(BASE | FAMILIES[family])))
+            config = AutoConfig.for_model(**json.loads(json.dumps(BASE | (FAMILIES | _WIDE)[family])))
             model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
             # transformers starts norms at 1 and biases at 0, which would hide a dropped one.
             for name, weight in model.named_parameters():

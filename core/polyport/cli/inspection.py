@@ -28,10 +28,14 @@ def devices(json: JsonFlag = False) -> None:
 
 
 def _survey(name: str) -> dict[str, Any]:
-    from polyport.registry.discovery import find_backends, open_platform
+    from polyport.registry.discovery import find_backends
+    from polyport.registry.plugins import PLATFORMS
 
     try:
-        platform = open_platform(name)
+        kind = PLATFORMS.load(name)
+        if absence := kind.absence():
+            return {"available": False, "reason": absence, "hardware_seen": kind.has_hardware()}
+        platform = kind()
         device, catalogue = platform.describe(), find_backends(platform)
     except Exception as error:  # a plugin's too
         return {"available": False, "reason": str(error)}

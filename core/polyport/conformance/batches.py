@@ -29,11 +29,13 @@ _MENU = (
     Extent(RowKind.FRESH, 1, 1),
     Extent(RowKind.FRESH, 150, 150),
 )
+_PROMPT_PADDING = (Extent(RowKind.CONTINUED, 3, 0), Extent(RowKind.CONTINUED, 0, 0))
+"""Only a kernel that can be recorded meets these."""
 
 
-def example_extents(kinds: RowKind, rows: range) -> list[Extent]:
+def example_extents(kinds: RowKind, rows: range, padded_prompts: bool = False) -> list[Extent]:
     """Sequences of these kinds, whose row count together lies in `rows`."""
-    menu = [extent for extent in _MENU if extent.kind in kinds]
+    menu = [extent for extent in (*_MENU, *_PROMPT_PADDING * padded_prompts) if extent.kind in kinds]
     chosen: list[Extent] = []
     for extent in menu:
         if sum(other.rows for other in chosen) + extent.rows < rows.stop:
@@ -42,13 +44,18 @@ def example_extents(kinds: RowKind, rows: range) -> list[Extent]:
     if short > 0 and chosen[-1].kind == RowKind.DECODE:
         chosen += [menu[1]] * short
     elif short > 0:
-        last = chosen.pop()
-        chosen.append(Extent(last.kind, last.rows + short, last.context + short))
+        at = max(index for index, extent in enumerate(chosen) if extent.context)
+        chosen[at] = Extent(chosen[at].kind, chosen[at].rows + short, chosen[at].context + short)
     return chosen
 
 
-def example_batch(extents: Sequence[Extent], page_size: int, device: torch.device, axes: int = 1) -> tuple[Batch, int]:
-    """The batch, and how many pages its pool needs. Some pages belong to no sequence."""
+def example_batch(
+    extents: Sequence[Extent], page_size: int, device: torch.device, axes: int = 1, shift: int = 0
+) -> tuple[Batch, int]:
+    """The batch, and how many pages its pool needs. Some pages belong to no sequence.
+
+    With `shift`, positions move by up to that much: large ones show imprecise angles.
+    """
     random = np.random.default_rng(0)
     counts = [-(-extent.context // page_size) for extent in extents]
     pool = random.permutation(sum(counts) + 3)
@@ -58,11 +65,11 @@ def example_batch(extents: Sequence[Extent], page_size: int, device: torch.devic
         pages[:count] = pool[end - count : end]
         at = np.arange(extent.context - extent.rows, extent.context)
         slots.append(np.where(at < 0, -1, pages[at // page_size] * page_size + at % page_size))
-        # Rope positions need not be cache indices, and large ones show imprecise angles.
-        positions.append(at + random.integers(1, 120_000))
+        moved = at.clip(0) + random.integers(max(shift - extent.context, 1))
+        positions.append(moved % shift if shift else moved)
     position = np.concatenate(positions)
     if axes > 1:
-        position = position + random.integers(0, 40, (axes, len(position)))
+        position = (position - random.integers(0, 40, (axes, len(position)))).clip(0)
     starts = np.array([0, *accumulate(extent.rows for extent in extents)], np.int32)
     contexts = np.array([extent.context for extent in extents], np.int32)
     batch = Batch(

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 
 from polyport.conformance.batches import Extent, example_extents
+from polyport.kv_cache import CACHE_FORMATS
 from polyport.ops import (
     OPS,
     Add,
@@ -21,6 +23,7 @@ from polyport.ops import (
     Rope,
     SplitHeads,
 )
+from polyport.ops.cache import in_format
 from polyport.ops.rope import YarnScaling
 from polyport.platform import Platform
 from polyport.registry.kernel import Candidate, Kernel, candidates
@@ -38,19 +41,42 @@ def accepted_cases(
     runs = [(op,) for kind in OPS if not kind.free for op in kind.cases(dtype)]
     runs += [layer[start:] for layer in _layers(dtype) for start in range(len(layer))]
     for kernel in kernels:
-        for candidate in dict.fromkeys(found for run in runs for found in candidates(backend, kernel, run)):
-            if not candidate.objections(platform):
-                for rows in dict.fromkeys((kernel.rows[:1], kernel.rows)):
-                    yield Case(candidate, example_extents(kernel.kinds, rows))
+        offered = dict.fromkeys(found for run in runs for found in candidates(backend, kernel, run))
+        for candidate in dict.fromkeys(filter(None, (_accepted(each, platform) for each in offered))):
+            yield from (Case(candidate, extents) for extents in _batches(kernel))
+
+
+def _accepted(candidate: Candidate, platform: Platform) -> Candidate | None:
+    """In the case's own cache format, or else in the first that the kernel takes."""
+    others = (replace(candidate, ops=in_format(candidate.ops, form)) for form in CACHE_FORMATS)
+    return next((each for each in chain([candidate], others) if not each.objections(platform)), None)
+
+
+def _batches(kernel: type[Kernel]) -> Iterator[list[Extent]]:
+    yield example_extents(kernel.kinds, kernel.rows[:1])
+    if len(kernel.rows) > 1:
+        yield example_extents(kernel.kinds, kernel.rows, padded_prompts=bool(kernel.recorded_by))
 
 
 def _layers(dtype: torch.dtype) -> Iterator[tuple[Op, ...]]:
     """A plain layer, then odd sizes with every option, in both rope styles."""
     heads: dict[str, Any] = {"dtype": dtype, "heads": 4, "kv_heads": 2, "head_dim": 64}
     attention = PagedAttention(**heads, scale=0.125, layout="HND")
-    yield _layer(128, Rope(**heads, theta=1e4), attention, GatedActivation(dtype=dtype, width=192), plain=True)
+    yield _layer(
+        128,
+        Rope(**heads, theta=1e4, max_positions=131072),
+        attention,
+        GatedActivation(dtype=dtype, width=192),
+        plain=True,
+    )
     heads |= {"heads": 3, "kv_heads": 1, "head_dim": 72}
-    rope = Rope(**heads, theta=1e4, rotary_dim=36, scaling=YarnScaling(factor=4, amplitude=1.2, original_context=512))
+    rope = Rope(
+        **heads,
+        theta=1e4,
+        max_positions=131072,
+        rotary_dim=36,
+        scaling=YarnScaling(factor=4, amplitude=1.2, original_context=512),
+    )
     attention = PagedAttention(**heads, scale=0.2, window=(70, 0), softcap=3.0, sinks=True, page_size=32)
     activation = GatedActivation(dtype=dtype, width=75, activation="gelu_tanh")
     yield _layer(50, rope, attention, activation, plain=False)

@@ -30,8 +30,11 @@ def make_scene(candidate: Candidate, platform: Platform, extents: Sequence[Exten
     generator = torch.Generator(device).manual_seed(0)
     cached = next((op for op in run if isinstance(op, CacheOp)), None)
     form = CacheFormat(cached.layout, cached.page_size) if cached else CacheFormat()
-    axes = 3 if any(isinstance(op, Rope) and op.sections for op in run) else 1
-    batch, pages = example_batch(extents, form.page_size, device, axes)
+    rope = next((op for op in run if isinstance(op, Rope)), None)
+    axes = 3 if rope and rope.sections else 1
+    # A kernel that fuses rope with attention may take one-axis positions from the lengths.
+    shift = rope.max_positions if rope and (axes > 1 or not any(op.per_sequence for op in run)) else 0
+    batch, pages = example_batch(extents, form.page_size, device, axes, shift)
     steps = []
     for op in run:
         step = Step(op, {name: Weight(shape, op.dtype) for name, shape in op.weight_shapes().items()})
@@ -48,7 +51,7 @@ def make_scene(candidate: Candidate, platform: Platform, extents: Sequence[Exten
         return Scene(steps, batch, inputs, None)
     cache = KVCache(cached.kv_heads, cached.head_dim, cached.dtype)
     cache.allocate(pages, form, device)
-    _fill_history(cache, batch, generator)
+    _fill_history(cache, batch, generator, 99.0 if candidate.kernel.needs_clean_pages else torch.nan)
     for step in steps:
         step.cache = cache
     if isinstance(run[0], PagedAttention):
@@ -57,15 +60,15 @@ def make_scene(candidate: Candidate, platform: Platform, extents: Sequence[Exten
     return Scene(steps, batch, inputs, cache)
 
 
-def _fill_history(cache: KVCache, batch: Batch, generator: torch.Generator) -> None:
-    """Random values for the tokens of earlier steps, and NaN everywhere else."""
+def _fill_history(cache: KVCache, batch: Batch, generator: torch.Generator, litter: float) -> None:
+    """Random values for the tokens of earlier steps, and litter everywhere else."""
     page_size, device = cache.keys.shape[1], generator.device
     earlier = batch.context_lens - batch.query_starts.diff()
     at = torch.arange(batch.page_table.shape[1] * page_size, device=device)
     sequence, token = (at < earlier[:, None]).nonzero().T
     for pool in (cache.keys, cache.values):
         values = torch.randn(len(token), *pool.shape[2:], generator=generator, device=device)
-        pool.fill_(torch.nan)[batch.page_table[sequence, token // page_size], token % page_size] = values.to(pool.dtype)
+        pool.fill_(litter)[batch.page_table[sequence, token // page_size], token % page_size] = values.to(pool.dtype)
 
 
 def run_references(run: Sequence[Op], scene: Scene) -> list[Tensor]:

@@ -63,7 +63,7 @@ def start_engine(bound: BoundModel, platform: Platform, options: EngineOptions) 
             fill_weights(model, bound.stored, platform.device, options.seed or 0)
             capacity = fit_capacity(model, platform, options, form.page_size)
             for cache in model.caches():
-                cache.allocate(capacity.pages, form, platform.device)
+                cache.allocate(capacity.pages, form, platform.device, bound.binding.needs_clean_pages)
             runner = Runner(model, bound.sample, platform, capacity, replay=not options.enforce_eager)
             if platform.records_at_start:
                 runner.replays.record_all()

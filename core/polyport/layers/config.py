@@ -44,13 +44,15 @@ def read_rope(config: Any) -> dict[str, Any]:
     rotary_dim = int(head_dim * parameters.get("partial_rotary_factor", 1.0))
     if rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
         raise CheckpointError(f"config.json asks to rotate {rotary_dim} of a head's {head_dim} channels")
+    scaling = _read_scaling(parameters, config.max_position_embeddings)
     return {
         "heads": heads,
         "kv_heads": kv_heads,
         "head_dim": head_dim,
         "theta": float(parameters["rope_theta"]),
         "rotary_dim": None if rotary_dim == head_dim else rotary_dim,
-        "scaling": _read_scaling(parameters, config.max_position_embeddings),
+        "scaling": scaling,
+        "max_positions": _read_max_context(config, scaling),
     }
 
 
@@ -86,7 +88,7 @@ def _yarn_amplitude(parameters: dict[str, Any], factor: float) -> float:
     return 1 + growth
 
 
-def read_max_context(config: Any, scaling: LinearScaling | None) -> int:
+def _read_max_context(config: Any, scaling: LinearScaling | None) -> int:
     """YaRN is switched on by adding it to a config, whose `max_position_embeddings` stays as it was."""
     stretched = int(scaling.original_context * scaling.factor) if isinstance(scaling, YarnScaling) else 0
     return max(*read_sizes(config, "max_position_embeddings"), stretched)

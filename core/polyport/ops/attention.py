@@ -70,18 +70,20 @@ class AttentionOp(HeadsOp):
 
     @classmethod
     def cases(cls, dtype: torch.dtype) -> Iterator[Op]:
-        plain = cls(dtype=dtype, heads=4, kv_heads=2, head_dim=32, scale=32**-0.5)
+        plain = cls(dtype=dtype, heads=4, kv_heads=2, head_dim=128, scale=128**-0.5)
         slopes = (0.5, 0.25, 0.0625, 0.01)
         yield plain
-        for heads, kv_heads, head_dim in ((9, 3, 64), (2, 2, 72), (5, 1, 80), (2, 1, 96), (4, 1, 128), (2, 1, 256)):
+        for heads, kv_heads, head_dim in ((9, 3, 64), (2, 2, 72), (5, 1, 80), (2, 1, 96), (4, 1, 32), (2, 1, 256)):
             yield replace(plain, heads=heads, kv_heads=kv_heads, head_dim=head_dim, scale=head_dim**-0.5)
-        yield replace(plain, heads=18, kv_heads=1, scale=0.4)
+        yield replace(plain, heads=18, kv_heads=1, scale=0.2)
         yield replace(plain, window=(3, 0))
         yield replace(plain, window=(40, 0), sinks=True)
-        yield replace(plain, softcap=1.5, scale=0.5)
+        yield replace(plain, softcap=1.5, scale=0.25)
         yield replace(plain, alibi_slopes=slopes)
         yield replace(plain, alibi_slopes=slopes, sqrt_alibi=True, softcap=2.0, sinks=True, window=(70, 0))
+        yield replace(plain, sinks=True)
         yield replace(plain, causal=False)
+        yield replace(plain, causal=False, window=(2, 1))
         yield replace(plain, causal=False, window=(2, 1), alibi_slopes=slopes)
 
 

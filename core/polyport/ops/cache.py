@@ -1,7 +1,7 @@
 """Writing and copying the paged cache."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -20,6 +20,12 @@ class CacheOp(HeadsOp):
 
     layout: CacheLayout = CacheFormat.layout
     page_size: int = CacheFormat.page_size
+
+
+def in_format(ops: Iterable[Op], form: CacheFormat) -> tuple[Op, ...]:
+    return tuple(
+        replace(op, layout=form.layout, page_size=form.page_size) if isinstance(op, CacheOp) else op for op in ops
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

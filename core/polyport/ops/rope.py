@@ -68,6 +68,8 @@ class Rope(HeadsOp):
     reference_waits = True
 
     theta: float
+    max_positions: int
+    """Every position is below this, for kernels that keep a table."""
     rotary_dim: int | None = None
     """Rotate only this many leading channels."""
     interleaved: bool = False
@@ -99,6 +101,11 @@ class Rope(HeadsOp):
             return torch.where(pair < 3 * sections[pair % 3], pair % 3, 0)
         return torch.repeat_interleave(sections)
 
+    def table(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """float32 cos and sin, each [max_positions, pairs]."""
+        angles = torch.arange(self.max_positions, device=device).float()[:, None] * self.frequencies().to(device)
+        return angles.cos() * self.amplitude, angles.sin() * self.amplitude
+
     def reference(self, batch: Batch, step: Step, *tensors: Tensor) -> Tensors:
         q, k, v = tensors
         positions = torch.atleast_2d(batch.positions)[self.axes().to(q.device)]
@@ -117,7 +124,7 @@ class Rope(HeadsOp):
 
     @classmethod
     def cases(cls, dtype: torch.dtype) -> Iterator[Op]:
-        plain = cls(dtype=dtype, heads=4, kv_heads=2, head_dim=64, theta=1e4)
+        plain = cls(dtype=dtype, heads=4, kv_heads=2, head_dim=64, theta=1e4, max_positions=131072)
         yield plain
         yield replace(plain, heads=3, kv_heads=1, head_dim=72, interleaved=True)
         yield replace(plain, head_dim=16, rotary_dim=4)

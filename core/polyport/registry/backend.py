@@ -25,6 +25,8 @@ class Backend:
     """Features that the platform must have."""
     libraries: tuple[str, ...] = ()
     """Distributions whose versions can change what the kernels do."""
+    install: str = ""
+    """How to get the vendor's library, for when it cannot be imported."""
 
     def load(self, platform: Platform) -> tuple[type[Kernel], ...]:
         """Import the kernels, or raise `BindingError` with the reason."""
@@ -33,7 +35,8 @@ class Backend:
         try:
             return tuple(resolve_name(self.kernels))
         except Exception as error:
-            raise BindingError(f"importing it raised {type(error).__name__}: {error}") from error
+            hint = f". {self.install}" if self.install else ""
+            raise BindingError(f"importing it raised {type(error).__name__}: {error}{hint}") from error
 
     def versions(self) -> dict[str, str]:
         return {name: found.version for name in self.libraries for found in metadata.distributions(name=name)}

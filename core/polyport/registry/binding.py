@@ -1,16 +1,17 @@
 """Binding: settle the cache format, cover every chain for every phase, and build the kernels."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from itertools import product
 
 from polyport.batch import RowKind
 from polyport.errors import BindingError
-from polyport.kv_cache import CacheFormat
+from polyport.kv_cache import CACHE_FORMATS, CacheFormat
 from polyport.layers.chain import Call, Chain
 from polyport.ops import OPS, CacheOp, Op
+from polyport.ops.cache import in_format
 from polyport.platform import Platform
 from polyport.registry.cover import Choice, Coverer, disobeyed
 from polyport.registry.discovery import Catalogue, find_backends
@@ -22,7 +23,6 @@ from polyport.weights import PLAIN
 
 logger = logging.getLogger(__name__)
 
-_FORMATS = [CacheFormat(layout, size) for size in (16, 32, 64, 128, 256) for layout in ("NHD", "HND")]  # type: ignore[arg-type]
 _MIXES = [RowKind(bits) for bits in range(1, RowKind.ANY.value + 1)]
 
 
@@ -36,6 +36,13 @@ class Binding:
     tables: dict[tuple[Op, ...], dict[Phase, list[Choice]]]
     """For each distinct sequence of ops."""
 
+    @cached_property
+    def needs_clean_pages(self) -> bool:
+        mixed = (choice for table in self.tables.values() for choices in table.values() for choice in choices)
+        return any(
+            each.candidate.kernel.needs_clean_pages for choice in mixed for each in choice.routes.values() or [choice]
+        )
+
     def choices(self) -> Iterator[tuple[Phase, Choice]]:
         """Every entry for a step with one kind of row, with attention listed by the length of a sequence."""
         for table in self.tables.values():
@@ -43,7 +50,7 @@ class Binding:
                 if len(phase.kinds) == 1:
                     for choice in choices:
                         for each, leaf in (choice.routes or {phase: choice}).items():
-                            yield each, replace(leaf, span=choice.span)
+                            yield phase if phase.kinds is RowKind.DECODE else each, replace(leaf, span=choice.span)
 
 
 def bind(
@@ -68,7 +75,7 @@ def bind(
 
     coverer = Coverer(platform, catalogue, rules, Prober(platform, catalogue.versions).failure)
     phases = [Phase(*pair) for pair in product(_MIXES, coverer.bands)]
-    formatted = {ops: _in_format(ops, form) for ops in sequences}
+    formatted = {ops: in_format(ops, form) for ops in sequences}
     tables = {ops: {phase: coverer.cover(ops, phase) for phase in phases} for ops in formatted.values()}
     binding = Binding(platform, catalogue, form, tables)
     _check_bare_pins(binding, pins)
@@ -94,19 +101,13 @@ def _check_available(backend: str, catalogue: Catalogue) -> None:
         raise BindingError(f"unknown backend {backend!r}: choose from {', '.join(known)}")
 
 
-def _in_format(ops: Iterable[Op], form: CacheFormat) -> tuple[Op, ...]:
-    return tuple(
-        replace(op, layout=form.layout, page_size=form.page_size) if isinstance(op, CacheOp) else op for op in ops
-    )
-
-
 def _agree_cache_format(sequences: Sequence[tuple[Op, ...]], platform: Platform, coverer: Coverer) -> CacheFormat:
     """The format under which the most preferred backends have no objection. Nothing is probed for this."""
     cached = [ops for ops in sequences if any(isinstance(op, CacheOp) for op in ops)]
 
     def ranks(form: CacheFormat) -> list[float]:
         found: list[float] = []
-        for ops in (_in_format(ops, form) for ops in cached):
+        for ops in (in_format(ops, form) for ops in cached):
             for phase in map(Phase._make, product(RowKind.ANY, coverer.bands)):
                 try:
                     choices = coverer.cover(ops, phase)
@@ -115,7 +116,7 @@ def _agree_cache_format(sequences: Sequence[tuple[Op, ...]], platform: Platform,
                 found += [each.rank for each in choices for index in each.span if isinstance(ops[index], CacheOp)]
         return sorted(found)
 
-    return min(dict.fromkeys([platform.cache_format, *_FORMATS]), key=ranks)
+    return min(dict.fromkeys([platform.cache_format, *CACHE_FORMATS]), key=ranks)
 
 
 def _check_bare_pins(binding: Binding, pins: Sequence[Rule]) -> None:

@@ -29,8 +29,10 @@ def _best_present() -> type[Platform]:
     for name in PLATFORMS.names():
         try:
             kind = PLATFORMS.load(name)
-            if kind.absence() is None:
+            if (absence := kind.absence()) is None:
                 present.append(kind)
+            elif kind.has_hardware():
+                logger.warning("This machine seems to have a %s device, but it cannot be used: %s", name, absence)
         except Exception as error:
             logger.warning("Passing over the platform %s: %s", name, error)
     if not present:

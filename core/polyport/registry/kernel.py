@@ -50,6 +50,10 @@ class Kernel:
     """The row counts that it takes: of the step, or of each sequence if it claims attention alone."""
     recorded_by: ClassVar[frozenset[str]] = frozenset()
     """The mechanisms that can record `plan` and `run`. Recorded code reads lengths only from device tensors."""
+    replans: ClassVar[bool] = False
+    """Only `run` can be recorded. `replan` then takes the place of `plan`, on the host, before each replay."""
+    needs_clean_pages: ClassVar[bool] = False
+    """It cannot bear NaN in the unused part of a page, so the pool must start as zeros."""
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
         self.ops, self.platform = ops, platform
@@ -70,6 +74,10 @@ class Kernel:
     def plan(self, batch: Batch) -> Any:
         """Once per step: whatever all layers can share."""
         return batch
+
+    def replan(self, batch: Batch, recorded: Any) -> Any:
+        """With None, make a plan for recording. Otherwise update that plan in place, for a batch of the same shape."""
+        raise NotImplementedError
 
     def run(self, plan: Any, steps: Steps, *tensors: Tensor) -> Tensors:
         """Once per layer, without waiting on the device: the run's inputs to its outputs, deepest first."""

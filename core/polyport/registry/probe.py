@@ -16,6 +16,7 @@ import polyport
 from polyport.conformance.batches import example_extents
 from polyport.conformance.trial import trial
 from polyport.disk_cache import cache_folder
+from polyport.ops import Rope
 from polyport.platform import Platform
 from polyport.progress import progress_bar
 from polyport.registry.kernel import Candidate, line_up
@@ -71,7 +72,12 @@ class Prober:
     def _probe(self, candidate: Candidate) -> str | None:
         kernel, (*earlier, last) = candidate.kernel, candidate.run
         rows = kernel.rows if any(op.per_sequence for op in candidate.run) else kernel.rows[:_PROBE_ROWS]
-        small = replace(candidate, ops=line_up(candidate.ops, [*earlier, last.shrunk()]))
+        # A rope table must reach the probe's longest sequence, however short the model's context.
+        run = [
+            replace(op, max_positions=max(op.max_positions, 8192)) if isinstance(op, Rope) else op
+            for op in earlier + [last.shrunk()]
+        ]
+        small = replace(candidate, ops=line_up(candidate.ops, run))
         mismatch = trial(small, self._platform, example_extents(kernel.kinds, rows))
         return mismatch and f"it failed its probe: {mismatch}"
 

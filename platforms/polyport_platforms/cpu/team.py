@@ -64,9 +64,10 @@ class Team:
     def begin(self) -> None:
         self._recorded = []
 
-    def end(self) -> Callable[[], None]:
+    def end(self) -> Callable[[object], None]:
         calls, self._recorded = self._recorded or [], None
-        return partial(self._execute, b"".join(calls), len(calls))
+        program = b"".join(calls)
+        return lambda _batch: self._execute(program, len(calls))
 
     def _execute(self, calls: bytes, count: int) -> None:
         with self._busy:

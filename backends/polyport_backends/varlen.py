@@ -1,0 +1,87 @@
+"""What the adapters of FlashAttention-style libraries share: one call over cumulative lengths, paged or not."""
+
+from collections.abc import Collection, Iterator
+from functools import cached_property
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from polyport.batch import Batch, RowKind
+from polyport.ops import Op, Step, Tensors
+from polyport.platform import Platform
+from polyport.registry.kernel import DEVICE_GRAPH, Kernel, Ops, Steps
+
+HALF_TYPES = (torch.bfloat16, torch.float16)
+
+
+def unless_in(op: Op, field: str, allowed: Collection[Any]) -> Iterator[str]:
+    """An objection to a field's value, if the op has that field."""
+    if hasattr(op, field) and getattr(op, field) not in allowed:
+        if isinstance(allowed, range):
+            choices = f"a multiple of {allowed.step} up to {allowed[-1]}"
+        else:
+            choices = " or ".join(str(each).removeprefix("torch.") for each in allowed)
+        yield f"needs {field} to be {choices}"
+
+
+class Lengths:
+    """A step's lengths, in the forms that libraries take. Each is worked out once, and only if it is used."""
+
+    def __init__(self, batch: Batch, page_size: int) -> None:
+        self.batch, self._page_size = batch, page_size
+
+    @cached_property
+    def key_starts(self) -> Tensor:
+        """int32 [sequences + 1]."""
+        return functional.pad(self.batch.context_lens.cumsum(0, dtype=torch.int32), (1, 0))
+
+    @cached_property
+    def longest_query(self) -> int:
+        """A recording keeps host numbers for good, so there these two are upper bounds."""
+        if self.batch.kind == RowKind.DECODE:
+            return 1
+        return self.batch.rows if self.batch.recording else int(self.batch.host_query_lens.max())
+
+    @cached_property
+    def longest_context(self) -> int:
+        if self.batch.recording:
+            return self.batch.page_table.shape[1] * self._page_size
+        return max(int(self.batch.host_context_lens.max()), 1)
+
+
+class VarlenAttention(Kernel):
+    """A subclass claims `Attention` or `PagedAttention`, states its limits, and makes the call in `attend`."""
+
+    recorded_by = frozenset({DEVICE_GRAPH})
+    limits: ClassVar[dict[str, Collection[Any]]] = {"dtype": HALF_TYPES}
+    """The allowed values of spec fields."""
+
+    def __init__(self, ops: Ops, platform: Platform) -> None:
+        super().__init__(ops, platform)
+        [self.op] = ops
+        self.window: tuple[int, int] = self.op.reach if self.op.window else (-1, -1)
+        """FlashAttention's `window_size`."""
+        slopes = self.op.alibi_slopes
+        self.slopes = torch.tensor(slopes, dtype=torch.float32, device=platform.device) if slopes else None
+
+    @classmethod
+    def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
+        for field, allowed in cls.limits.items():
+            yield from unless_in(ops[0], field, allowed)
+
+    def plan(self, batch: Batch) -> Lengths:
+        return Lengths(batch, getattr(self.op, "page_size", 0))
+
+    def run(self, plan: Lengths, steps: Steps, *tensors: Tensor) -> Tensors:
+        [step], (q, k, v) = steps, tensors
+        if step.cache:
+            k, v = step.cache.keys, step.cache.values
+            if self.op.layout == "HND":
+                k, v = k.transpose(1, 2), v.transpose(1, 2)
+        return (self.attend(plan, step, q, k, v).reshape(q.shape[0], -1),)
+
+    def attend(self, lengths: Lengths, step: Step, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """With a cache, `k` and `v` are its pools, contiguous and with their axes in the order of the layout."""
+        raise NotImplementedError

@@ -1,0 +1,10 @@
+from polyport_platforms.accelerator import Accelerator
+
+
+class IluvatarPlatform(Accelerator):
+    name = "iluvatar"
+    api_version = 1
+
+    @classmethod
+    def missing_software(cls) -> str | None:
+        return "not written yet"
