@@ -1,13 +1,26 @@
 """One layer's paged keys and values."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-CacheLayout = Literal["NHD", "HND"]
-"""The order within a page of tokens (N), heads (H) and channels (D)."""
+
+class CustomLayout(str):
+    """The name of a layout that a backend or a platform brings. A subclass allocates it."""
+
+    def allocate(self, shape: tuple[int, int, int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """A pool for (pages, tokens, heads, channels), as a view that is indexed [page, token, ...].
+
+        Its further axes may be any that flatten to one token's heads, laid end to end.
+        """
+        raise NotImplementedError
+
+
+CacheLayout = Literal["NHD", "HND"] | CustomLayout
+"""The plain ones give the order within a page of tokens (N), heads (H) and channels (D)."""
 
 
 @dataclass(frozen=True)
@@ -16,15 +29,21 @@ class CacheFormat:
     page_size: int = 16
 
 
-CACHE_FORMATS = [CacheFormat(layout, size) for size in (16, 32, 64, 128, 256) for layout in get_args(CacheLayout)]
-"""Those among which binding chooses."""
+def cache_formats(custom: Iterable[CustomLayout] = ()) -> list[CacheFormat]:
+    """Those among which binding chooses. Custom layouts come last, so one is taken only if a kernel needs it."""
+    groups: list[list[CacheLayout]] = [["NHD", "HND"], list(dict.fromkeys(custom))]
+    return [CacheFormat(layout, size) for layouts in groups for size in (16, 32, 64, 128, 256) for layout in layouts]
+
+
+CACHE_FORMATS = cache_formats()
 
 
 @dataclass(eq=False)
 class KVCache:
     """Declared by a layer, and allocated by the engine once the format is agreed.
 
-    `keys` and `values` are always indexed [page, token, head, channel]: the layout sets only their strides.
+    `keys` and `values` are indexed [page, token, head, channel]: a plain layout sets only their strides.
+    A custom one may divide a token differently, so code that takes any layout uses `read` and `write`.
     Memory that no sequence has written may hold anything, NaN included.
     """
 
@@ -40,8 +59,11 @@ class KVCache:
 
     def allocate(self, pages: int, form: CacheFormat, device: torch.device, clean: bool = False) -> None:
         shape = (pages, form.page_size, self.kv_heads, self.head_dim)
-        order = (0, 1, 2, 3) if form.layout == "NHD" else (0, 2, 1, 3)
-        self.keys, self.values = (torch.empty_permuted(shape, order, dtype=self.dtype, device=device) for _ in "kv")
+        if isinstance(form.layout, CustomLayout):
+            self.keys, self.values = (form.layout.allocate(shape, self.dtype, device) for _ in "kv")
+        else:
+            order = (0, 1, 2, 3) if form.layout == "NHD" else (0, 2, 1, 3)
+            self.keys, self.values = (torch.empty_permuted(shape, order, dtype=self.dtype, device=device) for _ in "kv")
         if clean:
             self.keys.zero_()
             self.values.zero_()
@@ -49,4 +71,11 @@ class KVCache:
     def read(self, pages: Tensor, length: int) -> tuple[Tensor, Tensor]:
         """Copies of one sequence's keys and values, each [length, heads, channels]."""
         used = pages[: -(-length // self.keys.shape[1])]
-        return self.keys[used].flatten(0, 1)[:length], self.values[used].flatten(0, 1)[:length]
+        shape = (-1, self.kv_heads, self.head_dim)
+        return self.keys[used].reshape(shape)[:length], self.values[used].reshape(shape)[:length]
+
+    def write(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+        """Store rows of [heads, channels]. No slot may be padding."""
+        page_size = self.keys.shape[1]
+        for pool, rows in ((self.keys, keys), (self.values, values)):
+            pool[slots // page_size, slots % page_size] = rows.reshape(-1, *pool.shape[2:])

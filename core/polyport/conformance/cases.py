@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from polyport.conformance.batches import Extent, example_extents
-from polyport.kv_cache import CACHE_FORMATS
+from polyport.kv_cache import cache_formats
 from polyport.ops import (
     OPS,
     Add,
@@ -48,7 +48,8 @@ def accepted_cases(
 
 def _accepted(candidate: Candidate, platform: Platform) -> Candidate | None:
     """In the case's own cache format, or else in the first that the kernel takes."""
-    others = (replace(candidate, ops=in_format(candidate.ops, form)) for form in CACHE_FORMATS)
+    formats = cache_formats(candidate.kernel.custom_layouts)
+    others = (replace(candidate, ops=in_format(candidate.ops, form)) for form in formats)
     return next((each for each in chain([candidate], others) if not each.objections(platform)), None)
 
 

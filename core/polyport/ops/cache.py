@@ -37,8 +37,7 @@ class CacheWrite(CacheOp):
     def reference(self, batch: Batch, step: Step, *tensors: Tensor) -> Tensors:
         _, k, v = tensors
         real = batch.slots >= 0
-        where = batch.slots[real] // self.page_size, batch.slots[real] % self.page_size
-        step.cache.keys[where], step.cache.values[where] = k[real], v[real]
+        step.cache.write(batch.slots[real], k[real], v[real])
         return tensors
 
     @classmethod

@@ -8,7 +8,7 @@ from itertools import product
 
 from polyport.batch import RowKind
 from polyport.errors import BindingError
-from polyport.kv_cache import CACHE_FORMATS, CacheFormat
+from polyport.kv_cache import CacheFormat, cache_formats
 from polyport.layers.chain import Call, Chain
 from polyport.ops import OPS, CacheOp, Op
 from polyport.ops.cache import in_format
@@ -71,7 +71,7 @@ def bind(
         _check_available(pin.backend, catalogue)
     rules = [*pins, *wishes, *platform.rules]
     sequences = list(dict.fromkeys(chain.ops for chain in chains))
-    form = _agree_cache_format(sequences, platform, Coverer(platform, catalogue, rules))
+    form = _agree_cache_format(sequences, platform, catalogue, Coverer(platform, catalogue, rules))
 
     coverer = Coverer(platform, catalogue, rules, Prober(platform, catalogue.versions).failure)
     phases = [Phase(*pair) for pair in product(_MIXES, coverer.bands)]
@@ -101,7 +101,9 @@ def _check_available(backend: str, catalogue: Catalogue) -> None:
         raise BindingError(f"unknown backend {backend!r}: choose from {', '.join(known)}")
 
 
-def _agree_cache_format(sequences: Sequence[tuple[Op, ...]], platform: Platform, coverer: Coverer) -> CacheFormat:
+def _agree_cache_format(
+    sequences: Sequence[tuple[Op, ...]], platform: Platform, catalogue: Catalogue, coverer: Coverer
+) -> CacheFormat:
     """The format under which the most preferred backends have no objection. Nothing is probed for this."""
     cached = [ops for ops in sequences if any(isinstance(op, CacheOp) for op in ops)]
 
@@ -116,7 +118,8 @@ def _agree_cache_format(sequences: Sequence[tuple[Op, ...]], platform: Platform,
                 found += [each.rank for each in choices for index in each.span if isinstance(ops[index], CacheOp)]
         return sorted(found)
 
-    return min(dict.fromkeys([platform.cache_format, *CACHE_FORMATS]), key=ranks)
+    custom = [layout for own in catalogue.kernels.values() for kernel in own for layout in kernel.custom_layouts]
+    return min(dict.fromkeys([platform.cache_format, *cache_formats(custom)]), key=ranks)
 
 
 def _check_bare_pins(binding: Binding, pins: Sequence[Rule]) -> None:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from torch import Tensor
 
 from polyport.batch import Batch, RowKind
-from polyport.ops import Op, Tensors
+from polyport.kv_cache import CustomLayout
+from polyport.ops import CacheOp, Op, Tensors
 from polyport.registry.rules import ALL_ROWS
 from polyport.weights import PLAIN, WeightLayout
 
@@ -54,6 +55,8 @@ class Kernel:
     """Only `run` can be recorded. `replan` then takes the place of `plan`, on the host, before each replay."""
     needs_clean_pages: ClassVar[bool] = False
     """It cannot bear NaN in the unused part of a page, so the pool must start as zeros."""
+    custom_layouts: ClassVar[tuple[CustomLayout, ...]] = ()
+    """Cache layouts that it brings. Claiming `layout` covers these and the plain ones, and no others."""
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
         self.ops, self.platform = ops, platform
@@ -67,6 +70,10 @@ class Kernel:
     def matrix_layout(cls, op: Op, platform: Platform) -> WeightLayout | None:
         """How it reads this op's matrix, or None if any layout will do. Vectors are always plain."""
         return PLAIN
+
+    @classmethod
+    def knows_layout(cls, layout: CustomLayout) -> bool:
+        return layout in cls.custom_layouts
 
     def is_recorded_by(self, mechanism: str) -> bool:
         return mechanism in self.recorded_by
@@ -118,7 +125,9 @@ class Candidate:
     def objections(self, platform: Platform) -> list[str]:
         pairs = zip(self.kernel.claims, self.ops, strict=True)
         unclaimed = [reason for claim, op in pairs if op is not None for reason in claim.objections(op)]
-        return [*unclaimed, *self.kernel.objections(self.ops, platform)]
+        custom = {op.layout for op in self.run if isinstance(op, CacheOp) and isinstance(op.layout, CustomLayout)}
+        unknown = [f"does not know the cache layout {each}" for each in custom if not self.kernel.knows_layout(each)]
+        return [*unclaimed, *unknown, *self.kernel.objections(self.ops, platform)]
 
 
 def candidates(backend: str, kernel: type[Kernel], ops: Sequence[Op]) -> Iterator[Candidate]:

@@ -6,6 +6,7 @@ from functools import cache
 from torch import Tensor
 
 from polyport.batch import Batch
+from polyport.kv_cache import CustomLayout
 from polyport.ops import Op, Tensors
 from polyport.platform import Platform
 from polyport.registry.kernel import DEVICE_GRAPH, Claim, Kernel, Steps
@@ -15,6 +16,10 @@ class Reference(Kernel):
     @classmethod
     def matrix_layout(cls, op: Op, platform: Platform) -> None:
         return None
+
+    @classmethod
+    def knows_layout(cls, layout: CustomLayout) -> bool:
+        return True
 
     def is_recorded_by(self, mechanism: str) -> bool:
         return self.ops[0].free or (mechanism == DEVICE_GRAPH and not self.ops[0].reference_waits)
