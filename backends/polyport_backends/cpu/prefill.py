@@ -4,6 +4,8 @@ A task takes 32 (token, head) pairs of one KV head, and lays them along the lane
 operands, read row by row as they lie, and the softmax needs no sum across lanes.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -119,8 +121,10 @@ def _reweigh(a: Attending, lane: int, first: int, count: int, edge: bool, scratc
         store(scratch, _SUMS + channel * PANEL + lane, load(scratch, _SUMS + channel * PANEL + lane) * kept)
 
 
-def _attend_tile(arguments: Address, task: int, scratch: Address, like: Address) -> None:
-    a = arguments[0]
+@inlined
+def attend_tile(
+    a: Attending, task: int, scratch: Address, like: Address, multiply: Any, multiply_transposed: Any
+) -> None:
     work = int64s(a.work + task * 32)
     sequence, kv_head, first_pair, first_key = work[0], work[1], work[2], work[3]
     first_row, context = int32s(a.starts)[sequence], int32s(a.contexts)[sequence]
@@ -168,12 +172,17 @@ def _attend_tile(arguments: Address, task: int, scratch: Address, like: Address)
             store_until(out, channel, a.dim, load(scratch, lane * PITCH + channel) * share)
 
 
+def _attend_tile(arguments: Address, task: int, scratch: Address, like: Address) -> None:
+    attend_tile(arguments[0], task, scratch, like, multiply, multiply_transposed)
+
+
 class _FlashAttention(AttentionKernel):
+    function: Any = _attend_tile
     recorded_by = frozenset()  # the count of tasks follows the lengths
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
         super().__init__(ops, platform)
-        self._task = self.task(_attend_tile, Attending)
+        self._task = self.task(type(self).function, Attending)
 
     def plan(self, batch: Batch) -> tuple[Batch, Tensor]:
         """A row for each task: sequence, KV head, first pair, and the row of the sequence's first dense key."""

@@ -1,7 +1,7 @@
 """Linear layers on packed weights, with the norm before them and the activation or residual after."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,6 +39,7 @@ from polyport_platforms.cpu.native import inlined
 _ROWS_PER_ARRANGING_TASK = 8
 _MOST_BLOCK_ROWS = 192
 """Rows that pass over each panel while it is in the cache."""
+_UP_SUMS = _MOST_BLOCK_ROWS * PANEL
 
 
 class Arrangement(NamedTuple):
@@ -87,9 +88,9 @@ def _biased(a: Multiplication, sums: Vector, column: int, stop: int, like: Addre
     return (sums + load_until(at(a.bias, like, 0), column, stop) if a.bias else sums) * a.scale
 
 
-def _multiply_panel(arguments: Address, task: int, scratch: Address, like: Address) -> None:
+@inlined
+def multiply_panel(a: Multiplication, task: int, scratch: Address, like: Address, multiply: Any) -> None:
     """One block of rows by one panel, or by a gate's panel and its partner."""
-    a = arguments[0]
     panels = -(-a.width // PANEL)
     first_row, panel = task // panels * a.block_rows, task % panels
     rows, depth = min(a.block_rows, a.rows - first_row), a.depth + -a.depth % group_of(like)
@@ -97,7 +98,7 @@ def _multiply_panel(arguments: Address, task: int, scratch: Address, like: Addre
         for first in range(0, depth, a.stretch):
             words = at(a.operand, scratch, (first // a.stretch * a.rows + first_row) * PITCH)
             weights = at(a.weight, like, ((half * panels + panel) * depth + first) * PANEL)
-            sums = ahead(scratch, half * rows * PANEL)
+            sums = ahead(scratch, half * _UP_SUMS)
             multiply(words, rows, weights, min(a.stretch, depth - first), sums, first > 0, like)
     for row in range(rows):
         y = at(a.y, like, (first_row + row) * a.width)
@@ -105,12 +106,16 @@ def _multiply_panel(arguments: Address, task: int, scratch: Address, like: Addre
             column = panel * PANEL + lane
             value = _biased(a, load(scratch, row * PANEL + lane), column, a.width, like)
             if a.activation:
-                up = _biased(a, load(scratch, (rows + row) * PANEL + lane), a.width + column, 2 * a.width, like)
+                up = _biased(a, load(scratch, _UP_SUMS + row * PANEL + lane), a.width + column, 2 * a.width, like)
                 value = activate(value, a.activation) * up
             if a.float32_output:
                 store_until(at(a.y, scratch, (first_row + row) * a.width), column, a.width, value)
             else:
                 store_until(y, column, a.width, value + load_until(y, column, a.width) if a.add else value)
+
+
+def _multiply_panel(arguments: Address, task: int, scratch: Address, like: Address) -> None:
+    multiply_panel(arguments[0], task, scratch, like, multiply)
 
 
 class _PackedKernel(NativeKernel):
@@ -126,6 +131,9 @@ class Product(_PackedKernel):
         Claim(GatedActivation, "activation", optional=True),
         Claim(Add, optional=True),
     )
+    function: Any = _multiply_panel
+    rows_at_once = 12
+    """Its multiplier may run past the last row, up to a multiple of this."""
 
     @classmethod
     def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
@@ -141,18 +149,18 @@ class Product(_PackedKernel):
         super().__init__(ops, platform)
         self._arrange, self._multiply = (
             self.task(_arrange_rows, Arrangement),
-            self.task(_multiply_panel, Multiplication),
+            self.task(type(self).function, Multiplication),
         )
         depth, per_word = ops[1].in_features, 2 if HAS_PAIR_PRODUCTS and self.dtype == torch.bfloat16 else 1
-        self._stretch = _even_share(depth, MOST_WORDS * per_word, LANES)
+        self._stretch = _even_share(depth, MOST_WORDS * per_word, 2 * LANES)
         self._stretches = -(-depth // self._stretch)
 
     def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
         (_, linear, activation, add), x = self.ops, tensors[-1]
         rows, depth, width = x.shape[0], linear.in_features, activation.width if activation else linear.out_features
-        operand = self.team.empty((self._stretches, rows, PITCH), torch.float32)
+        operand = self.team.empty((self._stretches * rows + self.rows_at_once, PITCH), torch.float32)
         y = tensors[0] if add else self.team.empty((rows, width), linear.output_dtype)
-        block_rows = _even_share(rows, _MOST_BLOCK_ROWS, 12)
+        block_rows = _even_share(rows, _MOST_BLOCK_ROWS, self.rows_at_once)
         arrangement = Arrangement(
             x.data_ptr(), operand.data_ptr(), rows, depth, self._stretch, *norm_arguments(steps[0])
         )

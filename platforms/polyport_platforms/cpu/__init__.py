@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import os
 import platform
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 import torch
+from llvmlite import binding
 
 from polyport.errors import DeviceError
 from polyport.kv_cache import CacheFormat
@@ -29,8 +31,7 @@ class CpuPlatform(Platform):
     api_version = 1
     is_accelerator = False
 
-    features = frozenset({"native_calls"})
-    rules = (Rule("cpu"),)
+    rules = (Rule("amx"), Rule("cpu"))
     cache_format = CacheFormat("HND", 16)
     max_batched_tokens = 1024
     memory_utilization = 0.5
@@ -43,6 +44,7 @@ class CpuPlatform(Platform):
             raise DeviceError(f"there is no cpu:{index}: all the cores are one device")
         self.device = torch.device("cpu")
         self.parallelism = usable_cores()
+        self.features = frozenset({"native_calls", "amx"} if tiles_granted() else {"native_calls"})
 
     @cached_property
     def team(self) -> Team:
@@ -56,8 +58,6 @@ class CpuPlatform(Platform):
         return None
 
     def describe(self) -> dict[str, str]:
-        from llvmlite import binding
-
         vectors = [name for name, on in binding.get_host_cpu_features().items() if on and name in _NOTABLE_FEATURES]
         return {"chip": f"{platform.machine()} {binding.get_host_cpu_name()}", "features": " ".join(sorted(vectors))}
 
@@ -88,3 +88,11 @@ def usable_cores() -> int:
         quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
         limits.append(math.ceil(quota / period))
     return min(limits)
+
+
+def tiles_granted() -> bool:
+    """A CPU may have AMX and its operating system still refuse it. Linux must be asked, once for each process."""
+    if platform.system() != "Linux" or not binding.get_host_cpu_features().get("amx-bf16"):
+        return False
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    return ctypes.CDLL(None).syscall(*map(ctypes.c_long, (arch_prctl, request_permission, tile_data))) == 0

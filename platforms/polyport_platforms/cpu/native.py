@@ -15,6 +15,7 @@ import numba
 from filelock import FileLock
 from llvmlite import ir
 from numba import types
+from numba.core.dispatcher import Dispatcher
 from numba.extending import intrinsic
 
 from polyport.disk_cache import cache_folder
@@ -83,7 +84,7 @@ def call_external(builder: ir.IRBuilder, name: str, returns: ir.Type, *operands:
 def compile_function(function: Callable[..., Any], signature: Any) -> Any:
     """A C function. Numba notices edits only to the function's own file, so the folder is named after all sources."""
     compile_with = lambda **options: numba.cfunc(signature, **_OPTIONS, **options)(function)  # noqa: E731
-    folder = cache_folder("numba") / _digest(Path(inspect.getfile(function)).parent) / function.__name__
+    folder = cache_folder("numba") / _digest(_source_folders(function)) / function.__name__
     previous = numba.config.CACHE_DIR
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -100,9 +101,15 @@ def compile_function(function: Callable[..., Any], signature: Any) -> Any:
         numba.config.CACHE_DIR = previous
 
 
+def _source_folders(function: Callable[..., Any]) -> frozenset[Path]:
+    """Its own, and those of the native functions that its module imports."""
+    used = [each.py_func for each in function.__globals__.values() if isinstance(each, Dispatcher)]
+    return frozenset(Path(inspect.getfile(each)).parent for each in (function, *used))
+
+
 @cache
-def _digest(folder: Path) -> str:
-    sources = sorted({*folder.glob("*.py"), Path(__file__)})
+def _digest(folders: frozenset[Path]) -> str:
+    sources = sorted({Path(__file__), *(source for folder in folders for source in folder.glob("*.py"))})
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:16]
 
 

@@ -1,0 +1,52 @@
+"""The CPU backend's linear layers and prompt attention, with Intel's AMX tiles doing the bfloat16 products."""
+
+from collections.abc import Iterator
+
+import torch
+
+from polyport.batch import RowKind
+from polyport.platform import Platform
+from polyport.registry.kernel import Kernel, Ops
+from polyport.registry.rules import ALL_ROWS
+from polyport_backends.amx.tiles import BLOCK, multiply, multiply_transposed
+from polyport_backends.cpu import prefill, products
+from polyport_backends.cpu.prefill import attend_tile
+from polyport_backends.cpu.products import multiply_panel
+from polyport_backends.cpu.tiles import HAS_PAIR_PRODUCTS
+from polyport_backends.cpu.vectors import Address
+
+
+def _multiply_panel_on_tiles(arguments: Address, task: int, scratch: Address, like: Address) -> None:
+    multiply_panel(arguments[0], task, scratch, like, multiply)
+
+
+def _attend_on_tiles(arguments: Address, task: int, scratch: Address, like: Address) -> None:
+    attend_tile(arguments[0], task, scratch, like, multiply, multiply_transposed)
+
+
+class _OnTiles(Kernel):
+    @classmethod
+    def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
+        yield from super().objections(ops, platform)
+        if any(op and op.dtype != torch.bfloat16 for op in ops):
+            yield "needs dtype to be bfloat16"
+        if not HAS_PAIR_PRODUCTS:
+            yield "needs AVX-512 BF16 for the edges that do not fill a tile"
+
+
+class Product(_OnTiles, products.Product):
+    function = _multiply_panel_on_tiles
+    rows = ALL_ROWS[2:]  # fewer run at the speed of memory either way
+    rows_at_once = BLOCK
+
+
+class PromptAttention(_OnTiles, prefill.PromptAttention):
+    function = _attend_on_tiles
+    kinds = RowKind.PROMPT
+
+
+class DenseAttention(_OnTiles, prefill.DenseAttention):
+    function = _attend_on_tiles
+
+
+KERNELS = (Product, PromptAttention, DenseAttention)
