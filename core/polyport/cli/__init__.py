@@ -1,6 +1,5 @@
 """The `polyport` command. Heavy libraries are imported inside the commands, so that `--help` answers at once."""
 
-import logging
 import sys
 
 import typer
@@ -20,9 +19,6 @@ for command in (chat.chat, generate.generate, inspection.devices, inspection.exp
 
 
 def main() -> None:
-    notices = logging.getLogger("polyport")
-    notices.addHandler(logging.StreamHandler())
-    notices.propagate = False
     try:
         app()
     except PolyportError as error:

@@ -1,0 +1,178 @@
+"""The commands, as users type them."""
+
+import io
+import json
+import subprocess
+import sys
+from dataclasses import fields
+
+import pytest
+import typer
+
+from polyport import LLM, SamplingParams
+from polyport.cli import app, main
+from polyport.options import EngineOptions
+
+GREEDY = ("--temperature", "0", "--max-tokens", "6", "--ignore-eos", "--device", "cpu")
+ROWS = [
+    {"id": "ü", "prompt": "Hello"},
+    {"messages": [{"role": "user", "content": "안녕\u2028"}]},
+    {"prompt_token_ids": [3]},
+]
+
+
+@pytest.fixture
+def polyport(monkeypatch, capsys):
+    """Returns stdout, or for a failure the message that the process would end with."""
+
+    def run(*arguments, stdin="", fails=False):
+        monkeypatch.setattr(sys, "argv", ["polyport", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ending:
+            main()
+        printed = capsys.readouterr().out
+        assert bool(ending.value.code) == fails, ending.value.code
+        assert not (fails and printed)
+        return ending.value.code if fails else printed
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def expected(checkpoints):
+    with LLM(checkpoints.folder(), device="cpu") as llm:
+        params = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
+        results = [llm.generate("Hello", params), llm.chat(ROWS[1]["messages"], params), llm.generate(ROWS[2], params)]
+    return [result for [result] in results]
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys, polyport.cli; print(*{'torch', 'transformers', 'numpy'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script]).strip() == b""
+
+
+def test_every_argument_is_a_flag():
+    flags = {flag for each in typer.main.get_command(app).commands["generate"].params for flag in each.opts}
+    assert {f"--{each.name.replace('_', '-')}" for each in fields(EngineOptions) + fields(SamplingParams)} <= flags
+
+
+def test_generate_prints_only_the_answer(polyport, checkpoints, expected):
+    assert (
+        polyport("generate", checkpoints.folder(), "--prompt", "Hello", *GREEDY) == expected[0].outputs[0].text + "\n"
+    )
+
+
+@pytest.mark.parametrize("saved", ["clean", "windows"])
+def test_a_batch_keeps_its_order_and_its_fields(polyport, checkpoints, expected, tmp_path, saved):
+    lines = [json.dumps(row, ensure_ascii=False) for row in ROWS]
+    text = "\n".join(lines) + "\n" if saved == "clean" else "\ufeff" + "\r\n \r\n".join(lines)
+    (tmp_path / "in").write_bytes(text.encode())
+    command = ("generate", checkpoints.folder(), "--input", tmp_path / "in", *GREEDY)
+    printed = polyport(*command)
+    assert polyport(*command, "--output", tmp_path / "out") == ""
+    assert (tmp_path / "out").read_text() == printed
+    for row, result, line in zip(ROWS, expected, printed.splitlines(), strict=True):
+        counts = {"prompt_tokens": len(result.prompt_token_ids), "completion_tokens": 6}
+        assert json.loads(line).items() >= (row | counts | {"text": result.outputs[0].text}).items()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b"{prompt}", "not valid JSON"),
+        (b"[1]", "JSON object"),
+        (b'{"prompt": 3}', "must be a string"),
+        (b'{"prompt": "a", "messages": []}', "exactly one"),
+        (b'{"prompt": "a", "temperature": 0}', "--temperature"),
+        (b'{"prompt": "a", "text": "mine"}', "overwrite"),
+        (b'{"prompt": "\xe9"}', "UTF-8"),
+        (b"[" * 100_000, "recursion"),
+        (b'{"prompt": ""}', "empty"),
+        (b'{"messages": [{"role": "user"}]}', "content"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_broken_row_is_named_before_any_work(polyport, checkpoints, tmp_path, line, message):
+    (tmp_path / "in").write_bytes(b'{"prompt": "fine"}\n\n' + line)
+    (tmp_path / "out").write_text("earlier results")
+    error = polyport(
+        "generate", checkpoints.folder(), "--input", tmp_path / "in", "--output", tmp_path / "out", *GREEDY, fails=True
+    )
+    assert "line 3" in error
+    assert message in error
+    assert (tmp_path / "out").read_text() == "earlier results"
+
+
+def test_the_input_is_never_overwritten(polyport, checkpoints, tmp_path):
+    (tmp_path / "in").write_text('{"prompt": "a"}')
+    assert "overwrite" in polyport("generate", "m", "--input", tmp_path / "in", "--output", tmp_path / "in", fails=True)
+
+
+def test_several_answers_and_logprobs_come_as_json(polyport, checkpoints):
+    flags = ("--n", 2, "--logprobs", 0, "--logit-bias", '{"9": 100}', "--stop-token-ids", 9, "--stop-token-ids", 8)
+    rows = [
+        json.loads(line)
+        for line in polyport("generate", checkpoints.folder(), "--prompt", "a", *GREEDY, *flags).splitlines()
+    ]
+    assert [(row["token_ids"], list(row["logprobs"][0]), row["finish_reason"]) for row in rows] == [
+        ([9], ["9"], "stop")
+    ] * 2
+
+
+def test_chat_remembers_until_it_is_cleared(polyport, checkpoints, monkeypatch):
+    asked, stream = [], LLM.stream
+    monkeypatch.setattr(
+        LLM, "stream", lambda self, prompt, params: asked.append(prompt.text) or stream(self, prompt, params)
+    )
+    only_a = ("--logit-bias", '{"64": 100}')
+    printed = polyport(
+        "chat", checkpoints.folder(), "--system", "S", *GREEDY, *only_a, stdin="one\n\ntwo\n/clear\nthree\n"
+    )
+    assert printed == "aaaaaa\n" * 3
+    plain = [text.replace("<|start|>", "").replace("<|end|>", " ") for text in asked]
+    assert plain[1:] == ["system:S user:one assistant:aaaaaa user:two assistant:", "system:S user:three assistant:"]
+
+
+def test_a_model_cannot_steer_the_terminal(polyport, checkpoints):
+    with LLM(checkpoints.folder(), device="cpu") as llm:
+        [escape] = llm.get_tokenizer().encode("\x1b")
+    printed = polyport(
+        "chat", checkpoints.folder(), "--prompt", "a", *GREEDY, "--logit-bias", json.dumps({escape: 100})
+    )
+    assert printed == "\\x1b" * 6 + "\n"
+
+
+def test_devices(polyport):
+    cpu = json.loads(polyport("devices", "--json"))["platforms"]["cpu"]
+    assert cpu["backends"]["cpu"]["available"]
+    assert "lacks triton" in cpu["backends"]["triton"]["reason"]
+    assert "cpu: available" in polyport("devices")
+
+
+def test_explain_needs_no_weights(polyport, checkpoints, tmp_path):
+    (tmp_path / "config.json").write_text((checkpoints.folder() / "config.json").read_text())
+    table = json.loads(polyport("explain", tmp_path, "--device", "cpu", "--backend", "attention=sdpa", "--json"))
+    assert {entry["backend"] for entry in table["bindings"] if "attention" in entry["ops"]} == {"sdpa"}
+    assert "not cpu.DecodeAttention: takes only decode rows" in polyport("explain", tmp_path, "--device", "cpu")
+
+
+def test_bench(polyport, checkpoints):
+    workloads = [word for name in ("batch-16", "first-128", "start", "ops") for word in ("--workload", name)]
+    report = json.loads(
+        polyport("bench", checkpoints.folder(), "--device", "cpu", "--repeats", 2, "--json", *workloads)
+    )
+    assert [result["unit"] for result in report["results"][:4]] == ["s", "tokens/s", "ms", "us"]
+    assert len(report["results"][1]["runs"]) == 2
+    assert "too long" in polyport(
+        "bench", checkpoints.folder(), "--device", "cpu", "--workload", "first-8k", fails=True
+    )
+    assert "offline" in polyport("bench", "8B", "--workload", "ofline", fails=True)
+
+
+def test_an_error_ends_the_process_without_a_traceback():
+    ended = subprocess.run(
+        [sys.executable, "-m", "polyport", "chat", "m", "--top-p", "2"], capture_output=True, text=True
+    )
+    assert (ended.returncode, ended.stdout) == (1, "")
+    assert ended.stderr == "Error: top_p must be a number above 0 and at most 1, not 2.0\n"
