@@ -1,5 +1,6 @@
 """NVIDIA GPUs."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,8 +20,6 @@ class CudaPlatform(Accelerator):
     collective_backend = "nccl"
     visible_devices_variable = "CUDA_VISIBLE_DEVICES"
 
-    # cuDNN wins on long dense prompts, but builds a plan for each length.
-    rules = (Rule("sdpa", "attention", kinds=RowKind.FRESH, rows=range(3072, ALL_ROWS.stop)), Rule("triton"))
     cache_format = CacheFormat("HND", 16)
     prompt_replay_sizes = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024)
 
@@ -30,10 +29,22 @@ class CudaPlatform(Accelerator):
         self.parallelism = self.properties.multi_processor_count
         self.local_memory = self.properties.shared_memory_per_block_optin
         self.features = frozenset({"nvidia", "triton", "float32_products"})
+        self.rules = (*self._vision_rules(), *self._decoder_rules(), Rule("triton"))
         if self.capability >= (9, 0):
             self.features |= {"dependent_launch"}
         if self.capability < (8, 0):
             self.dtypes = (torch.float16, torch.float32)
+
+    def _vision_rules(self) -> Iterator[Rule]:
+        if self.capability[0] == 9:
+            yield Rule("fa3", "attention", "vision")
+        elif self.capability[0] == 10 and self.capability != (10, 3):  # where some of its releases fail
+            yield Rule("fa4", "attention", "vision")
+        yield Rule("triton", "attention", "vision")
+
+    def _decoder_rules(self) -> Iterator[Rule]:
+        # cuDNN wins on long dense prompts, but builds a plan for each length.
+        yield Rule("sdpa", "attention", kinds=RowKind.FRESH, rows=range(3072, ALL_ROWS.stop))
 
     @classmethod
     def missing_software(cls) -> str | None:
