@@ -24,11 +24,11 @@ FLASHINFER = _backend("flashinfer", "nvidia", "flashinfer-python", "Install the 
 FLASHINFER_CUDNN = _backend(
     "flashinfer_cudnn", "nvidia", "flashinfer-python nvidia-cudnn-frontend", "Install the extra `flashinfer`."
 )
-AITER = _backend("aiter", "rocm", "amd-aiter", "Install aiter as its repository describes.")
+AITER = _backend("aiter", "rocm gfx94x_or_later", "amd-aiter", "Install aiter as its repository describes.")
 ASCEND = _backend("ascend", "ascend", "torch-npu", "Install CANN and the extra `ascend`.")
 IXFORMER = _backend("ixformer", "iluvatar", "ixformer", "Install ixformer from Iluvatar's CoreX SDK.")
 FASTDEPLOY = _backend(
     "fastdeploy", "iluvatar", "paddlepaddle fastdeploy_iluvatar_gpu", "Install FastDeploy's build for Iluvatar."
 )
 XPU = _backend("xpu", "intel_gpu", "vllm-xpu-kernels", "Install the extra `xpu`.")
-MUSA = _backend("musa", "musa", "mate", "Install mate as its repository describes.")
+MUSA = _backend("musa", "musa mp31", "mate", "Install mate as its repository describes.")
