@@ -15,7 +15,7 @@ from polyport_backends.nvidia import capability, unless_chip_in
 from polyport_backends.varlen import Lengths, VarlenAttention, unless_in
 
 try:
-    from flash_attn_config import CONFIG
+    from flash_attn_config import CONFIG  # type: ignore[import-not-found]
 except ImportError:  # older builds do not say what they left out, and the probe finds out
     CONFIG = {"build_flags": {}}
 
