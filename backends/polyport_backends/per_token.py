@@ -1,0 +1,101 @@
+"""What the adapters of vLLM-style libraries share: rope from a table, the cache write by slot, and RMS norm."""
+
+from collections.abc import Collection, Iterator
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from polyport.batch import Batch
+from polyport.ops import CacheWrite, HeadNorm, Norm, Rope, Tensors
+from polyport.platform import Platform
+from polyport.registry.kernel import DEVICE_GRAPH, Claim, Kernel, Ops, Steps
+from polyport_backends.varlen import unless_in
+
+Limits = dict[str, Collection[Any]]
+"""The allowed values of spec fields."""
+WHOLE_VECTORS = range(8, 2**16 + 1, 8)
+"""Widths that 16-byte loads cover exactly."""
+
+
+def _with_adjacent_heads(x: Tensor) -> Tensor:
+    """These libraries take a stride for rows, but none for heads."""
+    return x if x.stride(1) == x.shape[2] else x.contiguous()
+
+
+class PerToken(Kernel):
+    """One op, with limits on the values of its fields."""
+
+    recorded_by = frozenset({DEVICE_GRAPH})
+    limits: ClassVar[Limits] = {}
+
+    @classmethod
+    def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
+        return (reason for field, allowed in cls.limits.items() for reason in unless_in(ops[-1], field, allowed))
+
+
+class TableRope(PerToken):
+    claims: ClassVar[tuple[Claim, ...]] = (Claim(Rope, "rotary_dim", "interleaved", "scaling"),)
+
+    def __init__(self, ops: Ops, platform: Platform) -> None:
+        super().__init__(ops, platform)
+        [op] = ops
+        self.head_dim, self.pairs_halves = op.head_dim, not op.interleaved
+        self.tables = [table.to(op.dtype) for table in self.arrange(*op.table(platform.device))]
+
+    def arrange(self, cos: Tensor, sin: Tensor) -> Tensors:
+        """The tables as the library reads them."""
+        return (torch.cat([cos, sin], 1),)
+
+    def plan(self, batch: Batch) -> Tensor:
+        return batch.positions if batch.positions.ndim == 1 else batch.positions[0]
+
+    def run(self, plan: Tensor, steps: Steps, *tensors: Tensor) -> Tensors:
+        q, k = map(_with_adjacent_heads, tensors[:2])
+        self.rotate(plan, q.flatten(1), k.flatten(1))
+        return q, k, tensors[2]
+
+    def rotate(self, positions: Tensor, q: Tensor, k: Tensor) -> None:
+        """In place, on [rows, heads * channels]."""
+        raise NotImplementedError
+
+
+class SlotWrite(PerToken):
+    claims = (Claim(CacheWrite, "layout", "page_size"),)
+
+    def __init__(self, ops: Ops, platform: Platform) -> None:
+        super().__init__(ops, platform)
+        self.unit_scale = torch.ones(1, dtype=torch.float32, device=platform.device)
+        """Some libraries read a scale even for a cache that is not quantised."""
+
+    def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
+        pools = steps[0].cache.keys, steps[0].cache.values
+        if self.ops[0].layout == "HND":
+            pools = pools[0].transpose(1, 2), pools[1].transpose(1, 2)
+        self.write(_with_adjacent_heads(tensors[1]), _with_adjacent_heads(tensors[2]), pools, plan.slots)
+        return tensors
+
+    def write(self, k: Tensor, v: Tensor, pools: Tensors, slots: Tensor) -> None:
+        """The pools are contiguous, with their axes in the order of the layout."""
+        raise NotImplementedError
+
+
+class RmsNorm(PerToken):
+    """A subclass of a library's one may claim `HeadNorm` instead."""
+
+    claims: ClassVar[tuple[Claim, ...]] = (Claim(Norm),)
+    limits: ClassVar[Limits] = {"width": WHOLE_VECTORS, "head_dim": WHOLE_VECTORS}
+
+    def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
+        [step] = steps
+        if not isinstance(step.op, HeadNorm):
+            return (self.normalise(tensors[0].contiguous(), step.tensor("weight")),)
+        q, k = (
+            self.normalise(x.contiguous().flatten(0, 1), step.tensor(name)).view(x.shape)
+            for name, x in zip("qk", tensors, strict=False)
+        )
+        return q, k, tensors[2]
+
+    def normalise(self, x: Tensor, weight: Tensor) -> Tensor:
+        """`x` is a contiguous matrix."""
+        raise NotImplementedError

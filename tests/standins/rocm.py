@@ -1,0 +1,112 @@
+"""aiter, as its source of August 2026 behaves, on an emulated AMD GPU."""
+
+from functools import partial
+
+import torch
+
+from polyport_platforms.rocm import RocmPlatform
+from standins.common import check_tensor, require
+from standins.per_token import (
+    HALVES,
+    checked_attention,
+    checked_rms_norm,
+    lengths_of,
+    rope_in_place,
+    store,
+    write_slots,
+)
+from support.emulation import device_api, emulate, vendor_call
+
+
+@vendor_call
+def unified_attention(
+    q, k, v, out, cu_seqlens_q, max_seqlen_q, seqused_k, max_seqlen_k, softmax_scale, causal, window_size,
+    block_table, softcap, q_descale, k_descale, v_descale, *, alibi_slopes=None, sinks=None,
+):  # fmt: skip
+    require(causal, "only causal attention is supported")
+    require(q_descale is k_descale is v_descale is None, "FP8 is not emulated")
+    require(isinstance(softcap, float), "softcap is compared with 0, so it cannot be None")
+    require(block_table is not None and k.is_contiguous(), "the cache must be paged and NHD")
+    key_lens = lengths_of("seqused_k", seqused_k, cumulative=False)
+    result = checked_attention(
+        q, k, v, cu_seqlens_q, key_lens, (max_seqlen_q, max_seqlen_k), block_table, alibi_slopes,
+        scale=softmax_scale, causal=True, window=(window_size[0], -1), softcap=softcap, sinks=sinks,
+    )  # fmt: skip
+    if alibi_slopes is not None and sinks is not None and max_seqlen_q > 1:
+        result.fill_(torch.nan)  # its bias counts from the chunk's start, so the sink weighs wrongly
+    store(out, result)
+
+
+def _varlen(architecture, composable_kernel):
+    @vendor_call
+    def flash_attn_varlen_func(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *, softmax_scale=None, logits_soft_cap=0.0,
+        causal=False, window_size=(-1, -1, 0), alibi_slopes=None, sink_ptr=None,
+    ):  # fmt: skip
+        left, right, leading_tokens = window_size
+        require(leading_tokens == 0, "visible leading tokens are not emulated")
+        require(q.shape[2] <= 256, "the head size must be at most 256")
+        require(composable_kernel or right == -1, "window_size_right is not supported in the Triton backend")
+        has_assembly = q.dtype == torch.bfloat16 and q.shape[2] == 128
+        windowed = any(0 < side < max_seqlen_k for side in (left, right))
+        in_assembly = has_assembly and not (windowed or logits_soft_cap or alibi_slopes is not None)
+        key_lens = lengths_of("cu_seqlens_k", cu_seqlens_k, cumulative=True)
+        result = checked_attention(
+            q, k, v, cu_seqlens_q, key_lens, (max_seqlen_q, max_seqlen_k), None, alibi_slopes,
+            scale=softmax_scale, causal=causal, window=(left, right),
+            softcap=logits_soft_cap if composable_kernel else 0.0, sinks=None if in_assembly else sink_ptr,
+        )  # fmt: skip
+        reported_wrong = architecture == "gfx942" and max_seqlen_q == 1 and not has_assembly
+        return result + 1 if reported_wrong else result
+
+    return flash_attn_varlen_func
+
+
+@vendor_call
+def rotary_embedding_fwd(positions, query, key, head_size, cos_cache, sin_cache, is_neox, is_nope_first):
+    require(not is_nope_first, "rotating the trailing channels is not emulated")
+    require(cos_cache.is_contiguous() and sin_cache.is_contiguous(), "each table is read through a bare pointer")
+    rope_in_place(positions, query, key, head_size, cos_cache, sin_cache, is_neox)
+
+
+@vendor_call
+def reshape_and_cache_flash(key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, k_scale, v_scale):
+    for scale in (k_scale, v_scale):
+        check_tensor("a scale", scale, torch.float32)
+    write_slots(key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype)
+
+
+@vendor_call
+def rms_norm(input, weight, epsilon):
+    return checked_rms_norm(input, weight, epsilon)
+
+
+@vendor_call
+def rmsnorm2d_fwd_with_add(out, input, residual_in, residual_out, weight, epsilon, gemma_norm=False):
+    check_tensor("residual_in", residual_in, input.dtype, input.shape, contiguous=True)
+    store(out, checked_rms_norm(store(residual_out, input + residual_in), weight, epsilon, offset=int(gemma_norm)))
+
+
+@vendor_call
+def layernorm2d_fwd(input, weight, bias, epsilon=1e-5):
+    check_tensor("input", input, HALVES, (None, None), contiguous=True)
+    for vector in (weight, bias):
+        check_tensor("weight or bias", vector, input.dtype, input.shape[1:])
+    wide = torch.nn.functional.layer_norm(input.double(), weight.shape, weight.double(), bias.double(), epsilon)
+    return wide.to(input.dtype)
+
+
+def emulate_rocm(architecture, composable_kernel=True, **api):
+    name = f"emulated {architecture}"
+    chip = {"name": name, "gcnArchName": f"{architecture}:sramecc+:xnack-", "multi_processor_count": 304}
+    functions = [rotary_embedding_fwd, reshape_and_cache_flash, rms_norm, rmsnorm2d_fwd_with_add, layernorm2d_fwd]
+    modules = {
+        "aiter": {each.__name__: each for each in (*functions, _varlen(architecture, composable_kernel))},
+        "aiter.jit.core": {"ENABLE_CK": composable_kernel},
+        "aiter.ops.triton.attention.unified_attention": {"unified_attention": unified_attention},
+    }
+    return emulate(RocmPlatform, device_api(chip, **api), modules, [(torch.version, "hip", "7.0")])
+
+
+DEVICE = "rocm"
+SETUPS = {architecture: partial(emulate_rocm, architecture) for architecture in ("gfx942", "gfx950")}
