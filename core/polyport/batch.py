@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import enum
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
     from polyport.recording import Recording
-    from polyport.registry.kernel import Kernel
+    from polyport.registry.kernel import Kernel, Steps
 
 
 class RowKind(enum.Flag):
@@ -56,6 +58,32 @@ class Batch:
     """Set while the step is being recorded for replay."""
     _plans: dict[Kernel, Any] = field(default_factory=dict, init=False, repr=False)
 
+    @classmethod
+    def from_host(
+        cls,
+        kinds: Sequence[RowKind],
+        query_lens: Sequence[int],
+        context_lens: Sequence[int],
+        page_table: np.ndarray,
+        page_size: int,
+        device: torch.device,
+        positions: np.ndarray | None = None,
+    ) -> Batch:
+        """The plain way to make one, which waits on the device. The engine has its own."""
+        starts, contexts = np.cumsum([0, *query_lens], dtype=np.int32), np.array(context_lens, np.int32)
+        indices = np.arange(starts[-1]) + (contexts - starts[1:]).repeat(query_lens)
+        pages = page_table[np.arange(len(kinds)).repeat(query_lens), indices.clip(0) // page_size].astype(np.int64)
+        slots = np.where(indices < 0, -1, pages * page_size + indices % page_size)
+        arrays = (
+            starts,
+            contexts,
+            page_table,
+            np.zeros_like(slots),
+            indices.clip(0) if positions is None else positions,
+            slots,
+        )
+        return cls(tuple(kinds), starts, contexts, *(torch.tensor(array, device=device) for array in arrays))  # type: ignore[arg-type]
+
     @property
     def rows(self) -> int:
         return len(self.slots)
@@ -83,6 +111,12 @@ class Batch:
         if kernel not in self._plans:
             self._plans[kernel] = kernel.plan(self)
         return self._plans[kernel]
+
+    def run(self, kernel: Kernel, steps: Steps, inputs: list[Tensor]) -> tuple[Tensor, ...]:
+        """Run the kernel for one layer, or add it to the recording."""
+        if self.recording:
+            return self.recording.add(kernel, steps, self, inputs)
+        return kernel.run(self.plan(kernel), steps, *inputs)
 
     def outputs(self, hidden: Tensor) -> Tensor:
         """Drop the rows that need no logits."""

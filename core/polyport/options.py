@@ -16,7 +16,9 @@ _DEVICE = Check(lambda value: isinstance(value, str) or hasattr(value, "spare_me
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     device: Any = option("auto", _DEVICE, "auto, or a platform such as cuda or cpu, with an optional :index.")
-    backend: str | None = option(None, TEXT, "A backend's name, or pins such as attention=sdpa,norm=reference.")
+    backend: str | None = option(
+        None, TEXT, "A backend's name, fastest, or pins such as attention=sdpa,norm=reference."
+    )
     dtype: str = option("auto", one_of("auto", *DTYPE_NAMES), "auto (the checkpoint's), bfloat16, float16 or float32.")
     load_format: str = option("auto", one_of("auto", "safetensors", "dummy"), "dummy makes seeded random weights.")
     revision: str | None = option(None, TEXT, "A branch, tag or commit on the hub.")

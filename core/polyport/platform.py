@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from polyport.errors import OptionError
 from polyport.kv_cache import CacheFormat
+from polyport.options import DTYPE_NAMES
 from polyport.recording import Recorder
 from polyport.registry.rules import Rule
 
@@ -45,6 +47,8 @@ class Platform(ABC):
     """The environment variable that limits which devices a process sees."""
 
     device: torch.device
+    index: int | None = None
+    """What opens the same device again."""
     parallelism: int = 1
     """Cores or multiprocessors: how many pieces of work fill the chip."""
     local_memory: int = 48 * 1024
@@ -109,6 +113,13 @@ class Platform(ABC):
 
     def close(self) -> None:  # noqa: B027 (optional)
         """Give back threads and cached memory. The platform may be used again afterwards."""
+
+    def dtype_named(self, name: str) -> torch.dtype:
+        dtype = getattr(torch, DTYPE_NAMES[name])
+        if dtype not in self.dtypes:
+            supported = ", ".join(str(each).removeprefix("torch.") for each in self.dtypes)
+            raise OptionError(f"this {self.name} device has no {name}: choose from {supported}")
+        return dtype
 
     def upload(self, array: np.ndarray) -> Tensor:
         """Copy an array to the device without waiting."""

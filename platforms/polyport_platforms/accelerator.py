@@ -56,6 +56,7 @@ class Accelerator(Platform):
     graph_class: ClassVar[str] = "CUDAGraph"
     capture_options: ClassVar[dict[str, Any]] = {"capture_error_mode": "thread_local"}
 
+    index: int
     replay_sizes: tuple[int, ...] = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 32))
 
     def __init__(self, index: int | None = None) -> None:

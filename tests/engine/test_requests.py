@@ -11,7 +11,7 @@ from support.tiny_models import END, VOCABULARY, as_prompts, assert_logprobs_mat
 
 from polyport import LLM, LoRARequest, PolyportError, SamplingParams
 
-PROMPT = {"prompt_token_ids": random_tokens(40, seed=0)}
+PROMPT = {"prompt_token_ids": random_tokens(40, seed=2)}
 GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
 
 

@@ -97,7 +97,6 @@ def emulated():
             patch.setenv("POLYPORT_CACHE_DIR", folder)  # emulated code must never reach the real cache
             patch.setattr(tiles, "emit", _emit)
             patch.setattr(polyport_platforms.cpu, "tiles_granted", lambda: True)
-            patch.setattr(polyport_platforms.cpu.CpuPlatform, "isolates_probes", False)
         yield STATE
         assert not STATE.faults
 

@@ -6,6 +6,7 @@ calls on the same memory with the same Python arguments, and a capture refuses t
 
 import functools
 import sys
+import tempfile
 from collections import Counter
 from contextlib import contextmanager, nullcontext
 from importlib.machinery import ModuleSpec
@@ -161,11 +162,11 @@ def emulate(platform, api, modules, attributes=()):
         self.replay_sizes = self.replay_sizes[:4]
         self.prompt_replay_sizes = self.prompt_replay_sizes[:2]
 
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
+        patch.setenv("POLYPORT_CACHE_DIR", folder)  # a stand-in's verdicts must never speak for the real library
         patch.setattr(Accelerator, "torch_device", lambda self: torch.device("cpu"))
         patch.setattr(Accelerator, "api", classmethod(lambda cls: api))
         patch.setattr(platform, "__init__", open_without_triton)
-        patch.setattr(platform, "isolates_probes", False, raising=False)
         for owner, name, value in attributes:
             patch.setattr(owner, name, value, raising=False)
         with _installed(modules), Emulator() as _current:

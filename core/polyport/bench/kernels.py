@@ -1,69 +1,46 @@
-"""Each bound kernel by itself, on the model's own shapes."""
+"""The backends side by side, op by op, on the model's own shapes."""
 
-import statistics
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
-
-from polyport.batch import Batch, RowKind
+from polyport.batch import RowKind
 from polyport.conformance.batches import Extent
-from polyport.conformance.trial import make_scene
-from polyport.platform import Platform
-from polyport.recording import Recording
+from polyport.conformance.cases import in_accepted_format
+from polyport.conformance.timing import seconds_per_call
+from polyport.ops import Op
 from polyport.registry.binding import Binding
-from polyport.registry.kernel import Candidate, line_up
+from polyport.registry.kernel import Candidate, candidates
+from polyport.registry.probe import Prober, for_any_length
+from polyport.registry.reference import reference_kernel
+from polyport.registry.rules import REFERENCE
 
 STEPS = {
     "decode 1 x 1k": [Extent(RowKind.DECODE, 1, 1024)],
     "decode 16 x 1k": [Extent(RowKind.DECODE, 1, 1024)] * 16,
     "prompt 512": [Extent(RowKind.FRESH, 512, 512)],
 }
-_CALLS, _ROUNDS = 10, 5
 
 
 def time_kernels(binding: Binding) -> Iterator[dict[str, Any]]:
-    """The calls repeat on one set of tensors, so whatever fits in the device's cache is served from there."""
-    for title, extents in STEPS.items():
-        rows = sum(extent.rows for extent in extents)
-        chosen = [
-            each.candidate for phase, each in binding.choices() if phase.kinds == extents[0].kind and rows in phase.rows
-        ]
-        for candidate in dict.fromkeys(chosen):
-            if not all(op.free for op in candidate.run):
-                sizes = [f"{op.name}{list(op.weight_shapes().get('weight', ())) or ''}" for op in candidate.run]
-                value = round(_seconds(candidate, binding.platform, extents) * 1e6, 1)
-                yield {
-                    "workload": title,
-                    "value": value,
-                    "unit": "us",
-                    "kernel": candidate.name,
-                    "ops": " + ".join(sizes),
-                }
+    """Each op by itself, and each fused run that is bound."""
+    platform = binding.platform
+    with Prober(platform, binding.catalogue.versions) as prober:
+        for title, extents in STEPS.items():
+            kind, rows = extents[0].kind, sum(extent.rows for extent in extents)
+            bound = [each.candidate for phase, each in binding.choices() if phase.kinds == kind and rows in phase.rows]
+            runs = [run for each in bound for run in (*((op,) for op in each.run if not op.free), each.run)]
+            for run in dict.fromkeys(run for run in runs if not all(op.free for op in run)):
+                ops = " + ".join(f"{op.name}{list(op.weight_shapes().get('weight', ())) or ''}" for op in run)
+                for candidate in _rivals(binding, run, kind, rows):
+                    if candidate.backend == REFERENCE or not prober.failure(candidate):
+                        value = round(seconds_per_call(for_any_length(candidate), platform, extents) * 1e6, 1)
+                        yield {"workload": title, "value": value, "unit": "us", "ops": ops, "kernel": candidate.name}
 
 
-@torch.inference_mode()
-def _seconds(candidate: Candidate, platform: Platform, extents: list[Extent]) -> float:
-    """Replayed where the kernel allows it, since Python takes longer than a small kernel does."""
-    with platform.active():
-        scene, kernel = make_scene(candidate, platform, extents), candidate.kernel(candidate.ops, platform)
-        steps = line_up(candidate.ops, scene.steps)
-
-        def calls(batch: Batch) -> torch.Tensor:
-            for _ in range(_CALLS):
-                outputs = kernel.run(batch.plan(kernel), steps, *scene.inputs)
-            return outputs[0]
-
-        calls(scene.batch)
-        recorder = platform.recorder() if platform.replay_sizes else None
-        recordable = recorder and kernel.is_recorded_by(recorder.mechanism)
-        run = Recording(recorder, calls, scene.batch).replay if recorder and recordable else calls
-        times = []
-        for _ in range(_ROUNDS):
-            platform.fence().synchronize()
-            start = time.perf_counter()
-            run(scene.batch)
-            platform.fence().synchronize()
-            times.append((time.perf_counter() - start) / _CALLS)
-    return statistics.median(times)
+def _rivals(binding: Binding, run: Sequence[Op], kind: RowKind, rows: int) -> Iterator[Candidate]:
+    """Each backend's first choice for exactly this run, in a cache format that suits it."""
+    for backend, kernels in (binding.catalogue.kernels | {REFERENCE: (reference_kernel(type(run[0])),)}).items():
+        fitting = (kernel for kernel in kernels if kind in kernel.kinds and rows in kernel.rows)
+        whole = (each for kernel in fitting for each in candidates(backend, kernel, run) if len(each.run) == len(run))
+        if first := next(filter(None, (in_accepted_format(each, binding.platform) for each in whole)), None):
+            yield first

@@ -6,10 +6,9 @@ import torch
 from transformers import AutoConfig
 
 from polyport.checkpoint.files import ModelFiles, reporting
-from polyport.errors import CheckpointError, OptionError
+from polyport.errors import CheckpointError
 from polyport.layers.config import unsupported
 from polyport.layers.model import Model
-from polyport.options import DTYPE_NAMES
 from polyport.platform import Platform
 from polyport.registry.plugins import MODELS
 
@@ -47,8 +46,4 @@ def choose_dtype(name: str, config: Any, platform: Platform) -> torch.dtype:
     if name == "auto":
         stored = config.dtype or torch.float32
         return stored if stored in platform.dtypes else platform.dtypes[0]
-    dtype = getattr(torch, DTYPE_NAMES[name])
-    if dtype not in platform.dtypes:
-        supported = ", ".join(str(each).removeprefix("torch.") for each in platform.dtypes)
-        raise OptionError(f"this {platform.name} device has no {name}: choose from {supported}")
-    return dtype
+    return platform.dtype_named(name)

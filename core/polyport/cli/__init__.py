@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from polyport.cli import bench, chat, generate, inspection
+from polyport.cli import bench, chat, conformance, generate, inspection
 from polyport.cli.terminal import printable
 from polyport.errors import PolyportError
 
@@ -14,7 +14,14 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (chat.chat, generate.generate, inspection.devices, inspection.explain, bench.bench):
+for command in (
+    chat.chat,
+    generate.generate,
+    inspection.devices,
+    inspection.explain,
+    conformance.conformance,
+    bench.bench,
+):
     app.command()(command)
 
 

@@ -37,7 +37,7 @@ def bench(
         for result in _measure_all(llm, names, repeats):
             results.append(result)
             if not json:
-                detail = [result[key] for key in ("unit", "kernel", "ops") if key in result]
+                detail = [result[key] for key in ("unit", "ops", "kernel") if key in result]
                 print(f"{result['workload']:14} {result['value']:10,.1f}", *detail, flush=True)
         if json:
             device = llm.platform.describe()

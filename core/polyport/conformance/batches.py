@@ -60,27 +60,15 @@ def example_batch(
     counts = [-(-extent.context // page_size) for extent in extents]
     pool = random.permutation(sum(counts) + 3)
     table = np.full((len(extents), max(counts) + 2), pool[-1], np.int32)
-    slots, positions = [], []
-    for pages, extent, count, end in zip(table, extents, counts, accumulate(counts), strict=True):
+    for pages, count, end in zip(table, counts, accumulate(counts), strict=True):
         pages[:count] = pool[end - count : end]
-        at = np.arange(extent.context - extent.rows, extent.context)
-        slots.append(np.where(at < 0, -1, pages[at // page_size] * page_size + at % page_size))
-        moved = at.clip(0) + random.integers(max(shift - extent.context, 1))
-        positions.append(moved % shift if shift else moved)
-    position = np.concatenate(positions)
-    if axes > 1:
-        position = (position - random.integers(0, 40, (axes, len(position)))).clip(0)
-    starts = np.array([0, *accumulate(extent.rows for extent in extents)], np.int32)
-    contexts = np.array([extent.context for extent in extents], np.int32)
-    batch = Batch(
-        kinds=tuple(extent.kind for extent in extents),
-        host_query_starts=starts,
-        host_context_lens=contexts,
-        query_starts=torch.tensor(starts, device=device),
-        context_lens=torch.tensor(contexts, device=device),
-        page_table=torch.tensor(table, device=device),
-        token_ids=torch.zeros(int(starts[-1]), dtype=torch.int64, device=device),
-        positions=torch.tensor(position, device=device),
-        slots=torch.tensor(np.concatenate(slots), dtype=torch.int64, device=device),
-    )
-    return batch, len(pool)
+    kinds, rows, contexts = zip(*extents, strict=True)
+    positions = None
+    if shift:
+        firsts = (random.integers(max(shift - count, 1)) for count in rows)
+        positions = (
+            np.concatenate([first + np.arange(count) for first, count in zip(firsts, rows, strict=True)]) % shift
+        )
+        if axes > 1:
+            positions = (positions - random.integers(0, 40, (axes, len(positions)))).clip(0)
+    return Batch.from_host(kinds, rows, contexts, table, page_size, device, positions), len(pool)

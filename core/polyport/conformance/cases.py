@@ -42,11 +42,11 @@ def accepted_cases(
     runs += [layer[start:] for layer in _layers(dtype) for start in range(len(layer))]
     for kernel in kernels:
         offered = dict.fromkeys(found for run in runs for found in candidates(backend, kernel, run))
-        for candidate in dict.fromkeys(filter(None, (_accepted(each, platform) for each in offered))):
+        for candidate in dict.fromkeys(filter(None, (in_accepted_format(each, platform) for each in offered))):
             yield from (Case(candidate, extents) for extents in _batches(kernel))
 
 
-def _accepted(candidate: Candidate, platform: Platform) -> Candidate | None:
+def in_accepted_format(candidate: Candidate, platform: Platform) -> Candidate | None:
     """In the case's own cache format, or else in the first that the kernel takes."""
     formats = cache_formats(candidate.kernel.custom_layouts)
     others = (replace(candidate, ops=in_format(candidate.ops, form)) for form in formats)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from polyport.batch import Batch
 from polyport.conformance.batches import Extent, example_batch
-from polyport.kv_cache import CacheFormat, KVCache
+from polyport.conformance.guards import Guards
+from polyport.kv_cache import CacheFormat, CustomLayout, KVCache
 from polyport.ops import CacheOp, CacheWrite, Op, PagedAttention, Rope, Step
 from polyport.platform import Platform
 from polyport.registry.kernel import Candidate, line_up, stack_effect
@@ -81,12 +82,20 @@ def run_references(run: Sequence[Op], scene: Scene) -> list[Tensor]:
 def trial(candidate: Candidate, platform: Platform, extents: Sequence[Extent]) -> str | None:
     """How the kernel's outputs or cache differ from the reference's, or None if they agree."""
     ours, theirs = make_scene(candidate, platform, extents), make_scene(candidate, platform, extents, packed=False)
+    guards = Guards()
+    ours.inputs = list(map(guards.enclose, ours.inputs))
+    if ours.cache and not any(isinstance(getattr(op, "layout", None), CustomLayout) for op in candidate.run):
+        ours.cache.keys, ours.cache.values = guards.enclose(ours.cache.keys), guards.enclose(ours.cache.values)
     kernel = candidate.kernel(candidate.ops, platform)
     platform.fence().synchronize()  # kernels may read weights and old pages ahead of their turn
     actual = kernel.run(kernel.plan(ours.batch), line_up(candidate.ops, ours.steps), *ours.inputs)
     expected = run_references(candidate.run, theirs)
     if [(x.shape, x.dtype) for x in actual] != [(x.shape, x.dtype) for x in expected]:
         return "its outputs have the wrong shapes or types"
+    if not guards.intact():
+        return "it wrote outside its tensors"
+    if not any(op.in_place for op in candidate.run) and not all(map(torch.equal, ours.inputs, theirs.inputs)):
+        return "it overwrote an input"
     real = theirs.batch.slots >= 0
     pairs = {f"output {i}": (x[real], y[real]) for i, (x, y) in enumerate(zip(actual, expected, strict=True))}
     if ours.cache and theirs.cache:

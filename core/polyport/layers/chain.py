@@ -45,12 +45,12 @@ class Chain(nn.Module):
         """The table's entry for a step."""
         return self._table[kinds, self._band_starts[bisect_right(self._band_starts, rows) - 1]]
 
-    def forward(self, batch: Batch, *tensors: Tensor) -> Tensor:
-        """Returns the top of the stack. The first input may be overwritten if it serves as a residual."""
+    def run(self, batch: Batch, *tensors: Tensor) -> list[Tensor]:
+        """The stack after the last step. Inputs may be overwritten, where an op allows it."""
         stack = list(tensors)
         for kernel, steps, count in self.kernels(batch.kind, tensors[0].shape[0]):
-            if batch.recording:
-                stack[-count:] = batch.recording.add(kernel, steps, batch, stack[-count:])
-            else:
-                stack[-count:] = kernel.run(batch.plan(kernel), steps, *stack[-count:])
-        return stack[-1]
+            stack[-count:] = batch.run(kernel, steps, stack[-count:])
+        return stack
+
+    def forward(self, batch: Batch, *tensors: Tensor) -> Tensor:
+        return self.run(batch, *tensors)[-1]

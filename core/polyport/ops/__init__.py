@@ -1,5 +1,7 @@
 """Every operation that a model can ask for."""
 
+from typing import TYPE_CHECKING, Any
+
 from polyport.ops.attention import Attention, AttentionOp, PagedAttention
 from polyport.ops.base import Op, Step, Tensors
 from polyport.ops.cache import CacheOp, CacheWrite, PageCopy
@@ -9,6 +11,9 @@ from polyport.ops.rope import Rope
 from polyport.ops.sampling import Sample
 from polyport.ops.stack import Add, HeadsOp, Keep, SplitHeads
 
+if TYPE_CHECKING:
+    from polyport.ops.standalone import BoundOps
+
 OPS: tuple[type[Op], ...] = (
     Embedding, Keep, Norm, Linear, SplitHeads, HeadNorm, Rope, CacheWrite, PageCopy, PagedAttention, Attention,
     GatedActivation, Add, Sample,
@@ -17,5 +22,12 @@ OPS: tuple[type[Op], ...] = (
 __all__ = [
     "OPS", "Add", "Attention", "AttentionOp", "CacheOp", "CacheWrite", "Embedding", "GatedActivation", "HeadNorm",
     "HeadsOp", "Keep", "Linear", "Norm", "Op", "PageCopy", "PagedAttention", "Rope", "Sample", "SplitHeads", "Step",
-    "Tensors",
+    "Tensors", "bind",
 ]  # fmt: skip
+
+
+def bind(*ops: Op, **options: Any) -> "BoundOps":
+    """Bind ops for use without the engine. The options are `device`, `backend` and `pages`."""
+    from polyport.ops.standalone import BoundOps  # the registry is built on this package
+
+    return BoundOps(*ops, **options)

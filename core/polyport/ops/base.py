@@ -22,7 +22,6 @@ class Op:
     """What is known of an operation at load. A field with a default is an option that a kernel must claim.
 
     Ops work on a stack of tensors: each takes `inputs` from the top and leaves `outputs` there.
-    A kernel may overwrite an input only where the op's docstring says so.
     """
 
     name: ClassVar[str]
@@ -31,6 +30,8 @@ class Op:
     outputs: ClassVar[int] = 1
     free: ClassVar[bool] = False
     """It only makes views, so it needs no kernel."""
+    in_place: ClassVar[bool] = False
+    """A kernel may overwrite the inputs that the docstring names."""
     per_sequence: ClassVar[bool] = False
     """Rows see other rows of their sequence. Each sequence may then go to its own kernel."""
     reference_waits: ClassVar[bool] = False

@@ -54,6 +54,7 @@ class HeadNorm(HeadsOp):
     """q, k, v -> the same, with each head of q and k RMS-normalised. A kernel may overwrite q and k."""
 
     name = "head_norm"
+    in_place = True
 
     eps: float
     offset: float = 0.0

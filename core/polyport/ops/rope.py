@@ -65,6 +65,7 @@ class Rope(HeadsOp):
     """
 
     name = "rope"
+    in_place = True
     reference_waits = True
 
     theta: float

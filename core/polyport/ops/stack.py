@@ -33,6 +33,7 @@ class Add(Op):
     """residual, x -> their sum. A kernel may overwrite the residual."""
 
     name = "add"
+    in_place = True
     inputs = 2
 
     width: int

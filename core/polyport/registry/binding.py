@@ -1,6 +1,7 @@
 """Binding: settle the cache format, cover every chain for every phase, and build the kernels."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -15,10 +16,11 @@ from polyport.ops.cache import in_format
 from polyport.platform import Platform
 from polyport.registry.cover import Choice, Coverer, disobeyed
 from polyport.registry.discovery import Catalogue, find_backends
+from polyport.registry.fastest import fastest_rules
 from polyport.registry.kernel import Candidate, Kernel, candidates, stack_effect
 from polyport.registry.probe import Prober
 from polyport.registry.router import Router
-from polyport.registry.rules import REFERENCE, Phase, Rule, parse_pins
+from polyport.registry.rules import FASTEST, REFERENCE, Phase, Rule, parse_pins
 from polyport.weights import PLAIN
 
 logger = logging.getLogger(__name__)
@@ -66,17 +68,22 @@ def bind(
     """
     catalogue = catalogue or find_backends(platform)
     names = {op.name for op in OPS if not op.free} | {op.name for chain in chains for op in chain.ops if not op.free}
-    pins = parse_pins(backend, names)
+    parsed = parse_pins(backend, names)
+    pins = [pin for pin in parsed if pin.pin != FASTEST]
     for pin in pins:
-        _check_available(pin.backend, catalogue)
-    rules = [*pins, *wishes, *platform.rules]
+        catalogue.require(pin.backend)
+    defaults = [*wishes, *platform.rules]
     sequences = list(dict.fromkeys(chain.ops for chain in chains))
-    form = _agree_cache_format(sequences, platform, catalogue, Coverer(platform, catalogue, rules))
-
-    coverer = Coverer(platform, catalogue, rules, Prober(platform, catalogue.versions).failure)
-    phases = [Phase(*pair) for pair in product(_MIXES, coverer.bands)]
+    form = _agree_cache_format(sequences, platform, catalogue, Coverer(platform, catalogue, [*pins, *defaults]))
     formatted = {ops: in_format(ops, form) for ops in sequences}
-    tables = {ops: {phase: coverer.cover(ops, phase) for phase in phases} for ops in formatted.values()}
+
+    with Prober(platform, catalogue.versions) as prober:
+        if pins != parsed:
+            uses = Counter(formatted[chain.ops] for chain in chains)
+            defaults[:0] = fastest_rules(uses, platform, catalogue, prober, pins, defaults)
+        coverer = Coverer(platform, catalogue, [*pins, *defaults], prober.failure)
+        phases = [Phase(*pair) for pair in product(_MIXES, coverer.bands)]
+        tables = {ops: {phase: coverer.cover(ops, phase) for phase in phases} for ops in formatted.values()}
     binding = Binding(platform, catalogue, form, tables)
     _check_bare_pins(binding, pins)
     _announce_fallbacks(binding, pins)
@@ -91,14 +98,6 @@ def bind(
                 weight.layout = coverer.layouts.get((op.role, weight.shape), PLAIN)
         chain.install(calls[ops])
     return binding
-
-
-def _check_available(backend: str, catalogue: Catalogue) -> None:
-    if backend in catalogue.unavailable:
-        raise BindingError(f"the backend {backend!r} is not available: {catalogue.unavailable[backend]}")
-    if backend != REFERENCE and backend not in catalogue.kernels:
-        known = sorted([REFERENCE, *catalogue.kernels, *catalogue.unavailable])
-        raise BindingError(f"unknown backend {backend!r}: choose from {', '.join(known)}")
 
 
 def _agree_cache_format(

@@ -7,6 +7,7 @@ from polyport.errors import BindingError, DeviceError
 from polyport.platform import Platform
 from polyport.registry.kernel import Kernel
 from polyport.registry.plugins import BACKENDS, PLATFORMS
+from polyport.registry.rules import REFERENCE
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +48,13 @@ class Catalogue:
     kernels: dict[str, tuple[type[Kernel], ...]] = field(default_factory=dict)
     versions: dict[str, dict[str, str]] = field(default_factory=dict)
     unavailable: dict[str, str] = field(default_factory=dict)
+
+    def require(self, backend: str) -> None:
+        if backend in self.unavailable:
+            raise BindingError(f"the backend {backend!r} is not available: {self.unavailable[backend]}")
+        if backend != REFERENCE and backend not in self.kernels:
+            known = sorted([REFERENCE, *self.kernels, *self.unavailable])
+            raise BindingError(f"unknown backend {backend!r}: choose from {', '.join(known)}")
 
 
 def find_backends(platform: Platform) -> Catalogue:

@@ -1,20 +1,21 @@
-"""Proof that a kernel works here: a trial on the real spec, with the verdict kept on disk."""
+"""What the machine has proved about a kernel: that it works on the real spec, and how fast. Both are kept on disk."""
 
 import hashlib
 import inspect
 import json
 import logging
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
-from filelock import FileLock
 
 import polyport
-from polyport.conformance.batches import example_extents
-from polyport.conformance.trial import trial
+from polyport.conformance.batches import Extent, example_extents
+from polyport.conformance.isolation import Trials
+from polyport.conformance.timing import seconds_per_call
 from polyport.disk_cache import cache_folder
 from polyport.ops import Rope
 from polyport.platform import Platform
@@ -24,74 +25,75 @@ from polyport.registry.kernel import Candidate, line_up
 logger = logging.getLogger(__name__)
 
 _PROBE_ROWS = 24
-# One death may be an unrelated kill, so the kernel gets a second chance.
-_DEATHS_ALLOWED = 2
+_LEAST_POSITIONS = 8192
 
 
-class Prober:
+class Prober(Trials):
+    """Records are small and written whole, so processes that start together at worst both probe."""
+
     def __init__(self, platform: Platform, versions: dict[str, dict[str, str]]) -> None:
-        self._platform, self._versions = platform, versions
+        super().__init__(platform)
+        self._versions = versions
         self._machine = (polyport.__version__, torch.__version__, platform.name, platform.describe())
-        self._verdicts: dict[Candidate, str | None] = {}
+        self._failures: dict[Candidate, str | None] = {}
 
     def failure(self, candidate: Candidate) -> str | None:
         """Why the kernel failed its probe, or None if it passed."""
-        if candidate not in self._verdicts:
-            with _locked(self._file(candidate)) as file:
-                self._verdicts[candidate] = self._recall_or_probe(candidate, file)
-            if self._verdicts[candidate]:
-                logger.warning("Passing over %s: %s", candidate.name, self._verdicts[candidate])
-        return self._verdicts[candidate]
+        if candidate not in self._failures:
+            failure = self._failures[candidate] = self._recall_or_probe(candidate)
+            if failure:
+                logger.warning("Passing over %s: %s", candidate.name, failure)
+        return self._failures[candidate]
 
-    def _file(self, candidate: Candidate) -> Path:
-        sources = Path(inspect.getfile(candidate.kernel)).parent.glob("*.py")
-        edited = max((source.stat().st_mtime for source in sources), default=0)
-        identity = (self._machine, self._versions.get(candidate.backend), candidate, edited)
+    def seconds(self, candidate: Candidate, extents: Sequence[Extent]) -> float:
+        """For a kernel that has passed its probe."""
+        file = self._file(candidate, extents, self._platform.parallelism)
+        seconds = _read(file).get("seconds")
+        if not isinstance(seconds, float):
+            with progress_bar(f"Timing {candidate.name}", 1, "kernel"):
+                seconds = seconds_per_call(for_any_length(candidate), self._platform, extents)
+            _write(file, seconds=seconds)
+        return seconds
+
+    def _recall_or_probe(self, candidate: Candidate) -> str | None:
+        file = self._file(candidate)
+        failure = _read(file).get("failure", False)
+        if not isinstance(failure, str | None):
+            kernel, (*earlier, last) = candidate.kernel, candidate.run
+            rows = kernel.rows if any(op.per_sequence for op in candidate.run) else kernel.rows[:_PROBE_ROWS]
+            small = for_any_length(replace(candidate, ops=line_up(candidate.ops, [*earlier, last.shrunk()])))
+            with progress_bar(f"Compiling and probing {candidate.name}", 1, "kernel"):
+                failure, lasting = self.run(small, example_extents(kernel.kinds, rows))
+            if not lasting:
+                return f"in its probe {failure}"
+            _write(file, failure=failure)
+        return failure and f"in its probe {failure} (delete {file} to try again)"
+
+    def _file(self, candidate: Candidate, *circumstances: object) -> Path:
+        edited = 0.0
+        with suppress(OSError, TypeError):  # a kernel typed in at a prompt has no file
+            source = Path(inspect.getfile(candidate.kernel))
+            edited = max(each.stat().st_mtime for each in (source, *source.parent.glob("*.py")))
+        identity = (self._machine, self._versions.get(candidate.backend), candidate, edited, circumstances)
         return cache_folder("probes") / hashlib.sha256(repr(identity).encode()).hexdigest()
 
-    def _recall_or_probe(self, candidate: Candidate, file: Path) -> str | None:
-        deaths = 0
-        with suppress(OSError, ValueError):
-            match json.loads(file.read_bytes()):
-                case {"failure": str() | None as failure}:
-                    return failure
-                case {"unfinished": int(deaths)} if deaths >= _DEATHS_ALLOWED:
-                    return f"its probe killed the process {deaths} times (delete {file} to try again)"
-        _write(file, {"unfinished": deaths + 1})
-        record = {}
-        try:
-            with progress_bar(f"Compiling and probing {candidate.name}", 1, "kernel"):
-                record = {"failure": self._probe(candidate)}
-        except Exception as error:
-            # Not remembered: the cause may pass, as a lack of memory does.
-            return f"its probe raised {type(error).__name__}: {error}"
-        finally:
-            _write(file, record)
-        return record["failure"]
 
-    def _probe(self, candidate: Candidate) -> str | None:
-        kernel, (*earlier, last) = candidate.kernel, candidate.run
-        rows = kernel.rows if any(op.per_sequence for op in candidate.run) else kernel.rows[:_PROBE_ROWS]
-        # A rope table must reach the probe's longest sequence, however short the model's context.
-        run = [
-            replace(op, max_positions=max(op.max_positions, 8192)) if isinstance(op, Rope) else op
-            for op in earlier + [last.shrunk()]
-        ]
-        small = replace(candidate, ops=line_up(candidate.ops, run))
-        mismatch = trial(small, self._platform, example_extents(kernel.kinds, rows))
-        return mismatch and f"it failed its probe: {mismatch}"
+def for_any_length(candidate: Candidate) -> Candidate:
+    """A rope table must reach an example's longest sequence, however short the model's context."""
+    ops = (
+        replace(op, max_positions=max(op.max_positions, _LEAST_POSITIONS)) if isinstance(op, Rope) else op
+        for op in candidate.ops
+    )
+    return replace(candidate, ops=tuple(ops))
 
 
-@contextmanager
-def _locked(file: Path) -> Iterator[Path]:
-    """With the lock held, an unfinished record can only be a dead process's."""
-    with ExitStack() as stack:
-        with suppress(OSError):
-            file.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(file.with_suffix(".lock")))
-        yield file
+def _read(file: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads(file.read_bytes()))
+    return {}
 
 
-def _write(file: Path, record: object) -> None:
+def _write(file: Path, **record: object) -> None:
     with suppress(OSError):
+        file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(record))

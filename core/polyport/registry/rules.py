@@ -10,6 +10,7 @@ from polyport.ops.base import ROLES, Op
 
 ALL_ROWS = range(1, 2**31)
 REFERENCE = "reference"
+FASTEST = "fastest"
 _PIN_KINDS = {"decode": RowKind.DECODE, "prompt": RowKind.PROMPT}
 
 

@@ -1,0 +1,123 @@
+"""Running trials in a second process, so that a kernel which crashes or hangs costs only its own verdict."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import NamedTuple, Self
+
+import torch
+
+from polyport.conformance.batches import Extent
+from polyport.conformance.trial import trial
+from polyport.errors import OptionError
+from polyport.platform import Platform
+from polyport.registry.kernel import Candidate
+
+_TIMEOUT_VARIABLE = "POLYPORT_PROBE_TIMEOUT"
+_DEFAULT_TIMEOUT = 600
+"""Seconds. Some libraries compile for minutes on first use."""
+
+
+class Verdict(NamedTuple):
+    failure: str | None
+    lasting: bool = True
+    """False if the cause may pass, as a lack of memory does."""
+
+
+def judge(candidate: Candidate, platform: Platform, extents: Sequence[Extent]) -> Verdict:
+    try:
+        with torch.inference_mode(), platform.active():
+            return Verdict(trial(candidate, platform, extents))
+    except Exception as error:
+        return Verdict(f"it raised {type(error).__name__}: {error}", lasting=False)
+
+
+class Trials:
+    """The process starts with the first trial, and is replaced after one that may have left the device broken."""
+
+    def __init__(self, platform: Platform) -> None:
+        self._platform = platform
+        self._worker: tuple[subprocess.Popen[bytes], Connection] | None = None
+
+    def run(self, candidate: Candidate, extents: Sequence[Extent]) -> Verdict:
+        isolated = self._platform.isolates_probes and os.name == "posix"
+        verdict = self._run_apart(candidate, extents) if isolated else None
+        return verdict or judge(candidate, self._platform, extents)
+
+    def _run_apart(self, candidate: Candidate, extents: Sequence[Extent]) -> Verdict | None:
+        """None if another process cannot import the classes, as when a script or a function defines them."""
+        platform, timeout = self._platform, _timeout()
+        try:
+            request = pickle.dumps((type(platform), platform.index, candidate, extents))
+        except (pickle.PicklingError, AttributeError):
+            return None
+        process, connection = self._worker = self._worker or _start()
+        try:
+            connection.send_bytes(request)
+            answered = connection.poll(timeout)
+            verdict = connection.recv() if answered else Verdict(f"it hung for {timeout} s")
+        except (EOFError, ConnectionError):
+            answered, code = False, process.wait()
+            cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+            verdict = Verdict(
+                f"it crashed its process ({cause})", lasting=-code not in (signal.SIGKILL, signal.SIGTERM)
+            )
+        if not answered or (verdict and not verdict.lasting):
+            self.close()
+        return verdict
+
+    def close(self) -> None:
+        if self._worker:
+            (process, connection), self._worker = self._worker, None
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)  # with any compiler that it started
+            process.wait()
+            connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _timeout() -> int:
+    text = os.environ.get(_TIMEOUT_VARIABLE) or str(_DEFAULT_TIMEOUT)
+    if not text.isdecimal() or not int(text):
+        raise OptionError(f"{_TIMEOUT_VARIABLE} must be a whole number of seconds, not {text!r}")
+    return int(text)
+
+
+def _start() -> tuple[subprocess.Popen[bytes], Connection]:
+    # Not multiprocessing's own processes, which would run the user's script again.
+    ours, theirs = Pipe()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(str(each) or "." for each in sys.path)},
+            stdin=subprocess.DEVNULL,
+            stdout=2,  # only results go to stdout
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,  # Ctrl-C must not look like a crash
+        )
+    return process, ours
+
+
+def serve(descriptor: int) -> None:
+    connection, platform = Connection(descriptor), None
+    with suppress(EOFError, ConnectionError):
+        while True:
+            request = connection.recv_bytes()
+            try:
+                kind, index, candidate, extents = pickle.loads(request)
+                platform = platform or kind(index)
+            except Exception:
+                connection.send(None)
+            else:
+                connection.send(judge(candidate, platform, extents))
