@@ -60,6 +60,8 @@ class Trials:
         process, connection = self._worker = self._worker or _start()
         try:
             connection.send_bytes(request)
+            if not connection.recv():  # the clock starts once its imports are done
+                return None
             answered = connection.poll(timeout)
             verdict = connection.recv() if answered else Verdict(f"it hung for {timeout} s")
         except (EOFError, ConnectionError):
@@ -68,7 +70,7 @@ class Trials:
             verdict = Verdict(
                 f"it crashed its process ({cause})", lasting=-code not in (signal.SIGKILL, signal.SIGTERM)
             )
-        if not answered or (verdict and not verdict.lasting):
+        if not (answered and verdict.lasting):
             self.close()
         return verdict
 
@@ -118,6 +120,7 @@ def serve(descriptor: int) -> None:
                 kind, index, candidate, extents = pickle.loads(request)
                 platform = platform or kind(index)
             except Exception:
-                connection.send(None)
+                connection.send(False)
             else:
+                connection.send(True)
                 connection.send(judge(candidate, platform, extents))

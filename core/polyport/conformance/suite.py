@@ -12,7 +12,7 @@ from polyport.registry.discovery import find_backends, open_platform
 class BackendSuite:
     device: ClassVar[str | Platform]
     backend: ClassVar[str]
-    expected: ClassVar[set[str]]
+    expected: ClassVar[frozenset[str]]
     """Features that it must accept, named as in the kit's report. A declined case proves nothing."""
 
     def pytest_generate_tests(self, metafunc: Any) -> None:

@@ -10,7 +10,7 @@ from polyport.batch import Batch
 from polyport.conformance.batches import Extent, example_batch
 from polyport.conformance.guards import Guards
 from polyport.kv_cache import CacheFormat, CustomLayout, KVCache
-from polyport.ops import CacheOp, CacheWrite, Op, PagedAttention, Rope, Step
+from polyport.ops import CacheOp, Op, PagedAttention, Rope, Step
 from polyport.platform import Platform
 from polyport.registry.kernel import Candidate, line_up, stack_effect
 from polyport.weights import PLAIN, Weight
@@ -56,8 +56,8 @@ def make_scene(candidate: Candidate, platform: Platform, extents: Sequence[Exten
     for step in steps:
         step.cache = cache
     if isinstance(run[0], PagedAttention):
-        write = CacheWrite(dtype=cached.dtype, heads=0, kv_heads=0, head_dim=0, page_size=form.page_size)
-        write.reference(batch, steps[0], *inputs[-3:])
+        real = batch.slots >= 0
+        cache.write(batch.slots[real], inputs[-2][real], inputs[-1][real])
     return Scene(steps, batch, inputs, cache)
 
 

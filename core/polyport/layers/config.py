@@ -37,13 +37,9 @@ def read_activation(config: Any) -> Activation:
 def read_rope(config: Any) -> dict[str, Any]:
     """The fields of a `Rope` spec, for one-axis positions."""
     width, heads, kv_heads = read_sizes(config, "hidden_size", "num_attention_heads", "num_key_value_heads")
-    if heads % kv_heads:
-        raise CheckpointError(f"config.json has {heads} attention heads, not a multiple of its {kv_heads} KV heads")
     head_dim = getattr(config, "head_dim", None) or width // heads
     parameters = config.rope_parameters
     rotary_dim = int(head_dim * parameters.get("partial_rotary_factor", 1.0))
-    if rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
-        raise CheckpointError(f"config.json asks to rotate {rotary_dim} of a head's {head_dim} channels")
     scaling = _read_scaling(parameters, config.max_position_embeddings)
     return {
         "heads": heads,

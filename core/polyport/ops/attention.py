@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from polyport.batch import Batch
+from polyport.errors import OptionError
 from polyport.ops.base import Op, Step, Tensors
 from polyport.ops.cache import CacheOp
 from polyport.ops.stack import HeadsOp
@@ -37,6 +38,13 @@ class AttentionOp(HeadsOp):
     """The weight `sinks` is one more logit per head in the softmax, with no value."""
     alibi_slopes: tuple[float, ...] | None = None
     sqrt_alibi: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.window and min(self.window) < 0:
+            raise OptionError(f"a window reaches 0 keys or more each way, not {self.window}")
+        if self.alibi_slopes is not None and len(self.alibi_slopes) != self.heads:
+            raise OptionError(f"{self.heads} heads need as many ALiBi slopes, not {len(self.alibi_slopes)}")
 
     @property
     def reach(self) -> tuple[int, int]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from polyport.batch import Batch
+from polyport.errors import OptionError
 from polyport.ops.base import Op, Step, Tensors
 from polyport.ops.stack import HeadsOp
 
@@ -80,6 +81,14 @@ class Rope(HeadsOp):
     """For three-axis positions: how many pairs follow time, height and width."""
     interleaved_sections: bool = False
     """The axes take turns, pair by pair, instead of one block each."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        channels = self.head_dim if self.rotary_dim is None else self.rotary_dim
+        if channels % 2 or not 0 < channels <= self.head_dim:
+            raise OptionError(f"cannot rotate {channels} of a head's {self.head_dim} channels")
+        if self.sections and sum(self.sections) != self.pairs:
+            raise OptionError(f"the sections {self.sections} do not add up to the rope's {self.pairs} pairs")
 
     @property
     def pairs(self) -> int:

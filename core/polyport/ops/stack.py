@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from polyport.batch import Batch
+from polyport.errors import OptionError
 from polyport.ops.base import Op, Step, Tensors
 from polyport.weights import Shape
 
@@ -60,6 +61,10 @@ class HeadsOp(Op):
     heads: int
     kv_heads: int
     head_dim: int
+
+    def __post_init__(self) -> None:
+        if min(self.heads, self.kv_heads, self.head_dim) < 1 or self.heads % self.kv_heads:
+            raise OptionError(f"{self.heads} heads of {self.head_dim} are not a multiple of {self.kv_heads} KV heads")
 
     def row_shapes(self) -> tuple[Shape, ...]:
         return tuple((heads, self.head_dim) for heads in (self.heads, self.kv_heads, self.kv_heads))

@@ -3,6 +3,8 @@
 import threading
 from collections.abc import Sequence
 from itertools import takewhile
+from typing import ClassVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -27,6 +29,9 @@ class BoundOps:
     With `pages`, it owns a `cache` of that many pages, each of `page_size` tokens.
     """
 
+    _made_for: ClassVar[WeakKeyDictionary[Batch, object]] = WeakKeyDictionary()
+    """What each batch was checked against. Layers that agree on it may share a batch."""
+
     def __init__(self, *ops: Op, device: str | Platform = "auto", backend: str | None = None, pages: int = 0) -> None:
         places = [_ORDER.index(type(op)) if type(op) in _ORDER else -1 for op in ops]
         if not ops or -1 in places or places != sorted(set(places)) or any(op.outputs == 1 for op in ops[:-1]):
@@ -45,6 +50,8 @@ class BoundOps:
         with self.platform.active():
             self._binding = binding.bind([self._chain], self.platform, backend)
         self.pages, self.page_size = pages, self._binding.cache_format.page_size
+        reach = self._rope and (self._rope.max_positions, bool(self._rope.sections))
+        self._batch_limits = pages, self.page_size, self.platform.device, reach
         if cached:
             self.cache = KVCache(cached[0].op.kv_heads, cached[0].op.head_dim, ops[0].dtype)
             self.cache.allocate(
@@ -87,7 +94,9 @@ class BoundOps:
         if self._rope and not 0 <= used.min() <= used.max() < self._rope.max_positions:
             raise RequestError(f"positions must be from 0 to {self._rope.max_positions - 1}")
         table = self._checked_table(page_table, contexts)
-        return Batch.from_host(kinds, queries, contexts, table, self.page_size, self.platform.device, axes)
+        batch = Batch.from_host(kinds, queries, contexts, table, self.page_size, self.platform.device, axes)
+        self._made_for[batch] = self._batch_limits
+        return batch
 
     def __call__(self, batch: Batch, q: Tensor, k: Tensor, v: Tensor, **weights: Tensor) -> Tensor | tuple[Tensor, ...]:
         """Attention's output as [rows, heads, channels], or else the new q, k and v. The inputs stay as they are.
@@ -95,6 +104,8 @@ class BoundOps:
         `weights` are `sinks` for attention, and `q_gain` and `k_gain` for the head norm.
         """
         ops = self._chain.ops
+        if self._made_for.get(batch) != self._batch_limits:
+            raise RequestError("this batch was made for ops with another cache, rope or device")
         key_rows = int(batch.host_context_lens.sum()) if isinstance(ops[-1], Attention) else batch.rows
         if key_rows != batch.rows and len(ops) > 1:
             raise RequestError("with more keys than queries, cache-less attention must be bound by itself")
