@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
+HARDWARE_VENV ?= .venv-hardware
 BIN := $(VENV)/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PLATFORM ?= cpu
 
-.PHONY: install run test lint test-platform test-wheels
+.PHONY: install run test lint test-platform test-wheels test-hardware
 
 install: $(VENV)/installed
 
@@ -33,3 +34,10 @@ test-platform: install
 # Our calls against the vendors' real packages, which are large downloads.
 test-wheels: install
 	$(BIN)/pytest -q -m wheels
+
+# A real chip. Its vendor's torch and libraries must already be installed for $(PYTHON).
+test-hardware:
+	$(PYTHON) -m venv --system-site-packages $(HARDWARE_VENV)
+	$(HARDWARE_VENV)/bin/pip install --quiet --editable . hypothesis pytest
+	$(HARDWARE_VENV)/bin/polyport conformance --device $(PLATFORM)
+	$(HARDWARE_VENV)/bin/pytest -q tests/models/test_on_device.py --device $(PLATFORM)

@@ -28,6 +28,7 @@ _VENDORS = {"cuda": "nvidia", "npu": "ascend"}
 
 def pytest_addoption(parser):
     parser.addoption("--platform", help="Run only this platform's tests.")
+    parser.addoption("--device", default="cpu", help="The real device for test_on_device.py.")
     parser.addoption("--update-support", action="store_true", help="Rewrite the table in docs/support.md.")
 
 

@@ -24,7 +24,7 @@ class Recorder(Protocol):
         """Start a segment."""
 
     def end(self) -> Callable[[Batch], None]:
-        """Finish the segment, and return what runs it for a batch. The memory that it uses stays valid while that lives."""
+        """Finish the segment, and return what runs it for a batch. Its memory stays valid while that lives."""
 
 
 class Recording:

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support.platforms import HAS_GPU
-from support.tiny_models import END, VOCABULARY, as_prompts, assert_logprobs_match, expected_logprobs, random_tokens
 
 from polyport import LLM, LoRARequest, PolyportError, SamplingParams
+from support.platforms import HAS_GPU
+from support.tiny_models import END, VOCABULARY, as_prompts, assert_logprobs_match, expected_logprobs, random_tokens
 
 PROMPT = {"prompt_token_ids": random_tokens(40, seed=2)}
 GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)

@@ -3,11 +3,11 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.tiny_models import byte_tokenizer
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from polyport.engine.text import TextStream
+from support.tiny_models import byte_tokenizer
 
 BYTES = byte_tokenizer()
 PIECES = ["▁Say", "go", "▁EN", "D", "▁Paris", *(f"<0x{byte:02X}>" for byte in range(256))]

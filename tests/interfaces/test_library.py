@@ -2,25 +2,32 @@
 
 import pytest
 import torch
-from standins.common import attend, rotate
-from support.platforms import HAS_GPU
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 import polyport.transformers  # noqa: F401 (registers the implementation)
 from polyport import PolyportError, ops
+from standins.common import attend, rotate
+from support.platforms import HAS_GPU
 
 DEVICE = "cuda" if HAS_GPU else "cpu"
 HEADS = {"dtype": torch.float32, "heads": 4, "kv_heads": 2, "head_dim": 32}
 TEXT = {
     "vocab_size": 50, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4,
-    "num_key_value_heads": 2, "head_dim": 32, "initializer_range": 0.2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None,
+    "num_key_value_heads": 2, "head_dim": 32, "initializer_range": 0.2, "pad_token_id": 0, "bos_token_id": 1,
+    "eos_token_id": None,
 }  # fmt: skip
 MODELS = {
     "llama": TEXT,
     "gemma2": TEXT | {"sliding_window": 5, "attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 20},
     "gpt_oss": TEXT | {"sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 1},
 }
-ENCODER = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.2}
+ENCODER = {
+    "hidden_size": 64,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "initializer_range": 0.2,
+}
 
 
 def random_qkv(rows):
@@ -59,7 +66,9 @@ def test_rope_cache_and_attention_over_two_steps(layer):
         (lambda layer: ops.bind(ops.Attention(**HEADS | {"heads": 3}, scale=1)), "multiple"),
         (lambda layer: ops.bind(ops.Rope(**HEADS, theta=1, max_positions=9, rotary_dim=64)), "rotate"),
         (
-            lambda layer: layer(ops.bind(ops.CacheWrite(**HEADS), pages=9).batch([2], None, [[8]]), *random_qkv(2), sinks=torch.ones(4)),
+            lambda layer: layer(
+                ops.bind(ops.CacheWrite(**HEADS), pages=9).batch([2], None, [[8]]), *random_qkv(2), sinks=torch.ones(4)
+            ),
             "another",
         ),
     ],
@@ -73,13 +82,18 @@ def pair(kind, config, auto=AutoModelForCausalLM):
     """The same weights on our attention, and on transformers' eager one."""
     for implementation in ("polyport", "eager"):
         torch.manual_seed(0)
-        yield auto.from_config(AutoConfig.for_model(kind, **config), attn_implementation=implementation).to(DEVICE).eval()
+        yield (
+            auto.from_config(AutoConfig.for_model(kind, **config), attn_implementation=implementation).to(DEVICE).eval()
+        )
 
 
 def padded(side):
     tokens = torch.randint(2, 50, (3, 12), generator=torch.Generator().manual_seed(0))
     mask = torch.arange(12) < torch.tensor([12, 12, 12] if side == "none" else [12, 7, 1])[:, None]
-    return {"input_ids": tokens.to(DEVICE), "attention_mask": (mask.flip(1) if side == "left" else mask).long().to(DEVICE)}
+    return {
+        "input_ids": tokens.to(DEVICE),
+        "attention_mask": (mask.flip(1) if side == "left" else mask).long().to(DEVICE),
+    }
 
 
 @pytest.mark.parametrize("side", ["none", "left", "right"])

@@ -33,7 +33,12 @@ def python(tmp_path_factory):
     (site / "raises_on_import.py").write_text("assert False, 'no driver'")
     (site / "old_plugin.py").write_text("class BACKEND: api_version = 0")
     paths = os.pathsep.join(filter(None, [str(site), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": paths, "ABACUS": "1", "OMP_NUM_THREADS": "1", "XDG_CACHE_HOME": str(folder)}
+    environment = os.environ | {
+        "PYTHONPATH": paths,
+        "ABACUS": "1",
+        "OMP_NUM_THREADS": "1",
+        "XDG_CACHE_HOME": str(folder),
+    }
 
     def run(*arguments, status=0):
         command = [sys.executable, *map(str, arguments)]

@@ -7,12 +7,12 @@ import sys
 
 import pytest
 import torch
-from standins.amx import emulated
-from support.vendor_checks import assert_conforms, assert_llama_matches
 
 from polyport import LLM, PolyportError
 from polyport_backends.cpu.tiles import HAS_PAIR_PRODUCTS
 from polyport_platforms.cpu import tiles_granted
+from standins.amx import emulated
+from support.vendor_checks import assert_conforms, assert_llama_matches
 
 REAL = tiles_granted()
 

@@ -8,13 +8,13 @@ import threading
 
 import pytest
 import torch
-from support.tiny_models import as_prompts, random_tokens
 
 from polyport import LLM, SamplingParams
 from polyport_backends.cpu.rowwise import Rows, Sum
 from polyport_backends.cpu.vectors import FLOAT32
 from polyport_platforms.cpu import native
 from polyport_platforms.cpu.team import Team
+from support.tiny_models import as_prompts, random_tokens
 
 
 @pytest.mark.parametrize("threads", [1, 2, 7])

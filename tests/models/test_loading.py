@@ -6,10 +6,10 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support.tiny_models import as_prompts, assert_logprobs_match, random_tokens
 from transformers import AutoModelForCausalLM
 
 from polyport import LLM, PolyportError, SamplingParams
+from support.tiny_models import as_prompts, assert_logprobs_match, random_tokens
 
 PROMPTS = as_prompts(random_tokens(20, 0))
 PARAMS = SamplingParams(temperature=0, max_tokens=3, logprobs=2, prompt_logprobs=0, ignore_eos=True)

@@ -6,10 +6,10 @@ import sys
 
 import pytest
 import torch
-from support.tiny_models import assert_logprobs_match, expected_logprobs
 from transformers import AutoModelForCausalLM
 
 from polyport import LLM, SamplingParams
+from support.tiny_models import assert_logprobs_match, expected_logprobs
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]

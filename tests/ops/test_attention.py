@@ -4,8 +4,6 @@ import math
 
 import pytest
 import torch
-from standins.common import attend_varlen, gather_pages
-from support.platforms import HAS_GPU, triton_platform
 
 from polyport.batch import RowKind
 from polyport.conformance.batches import Extent, example_batch, example_extents
@@ -18,6 +16,8 @@ from polyport.registry.discovery import open_platform
 from polyport.registry.kernel import Candidate
 from polyport.registry.reference import reference_kernel
 from polyport.registry.rules import ALL_ROWS
+from standins.common import attend_varlen, gather_pages
+from support.platforms import HAS_GPU, triton_platform
 
 CPU = open_platform("cpu")
 ON_EACH_BACKEND = pytest.mark.parametrize(

@@ -4,7 +4,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from standins.common import rotate
 from transformers import GPTNeoXConfig, LlamaConfig, Qwen2VLTextConfig, Qwen3VLTextConfig
 from transformers.models.gpt_neox import modeling_gpt_neox as neox
 from transformers.models.llama import modeling_llama as llama
@@ -13,6 +12,7 @@ from transformers.models.qwen3_vl import modeling_qwen3_vl as qwen3_vl
 
 from polyport.layers.config import read_rope
 from polyport.ops import Rope
+from standins.common import rotate
 
 SIZES = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 131072}
 POSITIONS = torch.tensor([0, 1, 1000, 30000])

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from support.platforms import HAS_GPU, triton_platform
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from polyport.batch import RowKind
@@ -11,6 +10,7 @@ from polyport.layers.chain import Chain
 from polyport.ops import Sample, Step
 from polyport.registry.binding import bind
 from polyport.registry.discovery import open_platform
+from support.platforms import HAS_GPU, triton_platform
 
 CPU = open_platform("cpu")
 BACKENDS = {"reference": CPU, "cpu": CPU, "triton": triton_platform()}

@@ -4,9 +4,6 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from support import toy_kernels as toys
-from support.platforms import HostPlatform
-from support.tiny_models import as_prompts, assert_logprobs_match, random_tokens
 
 from polyport import LLM, PolyportError, SamplingParams
 from polyport.ops import Add, Keep, Linear, Norm
@@ -14,6 +11,9 @@ from polyport.plugin import Chain, Claim, RowKind, Rule
 from polyport.registry.binding import bind
 from polyport.registry.probe import Prober
 from polyport.registry.report import explain, report
+from support import toy_kernels as toys
+from support.platforms import HostPlatform
+from support.tiny_models import as_prompts, assert_logprobs_match, random_tokens
 
 F32 = {"dtype": torch.float32}
 
@@ -62,7 +62,12 @@ def test_the_user_outranks_the_model_which_outranks_the_platform(monkeypatch):
 
 def test_a_pin_breaks_a_fused_run_only_in_its_role():
     chains = [block("decoder"), block("vision")]
-    bind(chains, HostPlatform(), "fusing,vision.norm=plain", catalogue=toys.catalogue(fusing=toys.Fused, plain=toys.Honest))
+    bind(
+        chains,
+        HostPlatform(),
+        "fusing,vision.norm=plain",
+        catalogue=toys.catalogue(fusing=toys.Fused, plain=toys.Honest),
+    )
     assert list(map(chosen, chains)) == [["Fused"], ["Honest", "Fused"]]
 
 
@@ -111,7 +116,10 @@ def test_fastest_times_the_survivors_and_remembers(monkeypatch, tmp_path):
     for start in range(2):
         timed.clear()
         table = report(bound(toys.norm_chain(), "fastest", a=toys.Honest, b=toys.Honest, wrong=toys.Wrong))["bindings"]
-        assert {each["backend"]: each["when"][0]["kinds"] for each in table} == {"b": "decode", "a": "continued and fresh"}
+        assert {each["backend"]: each["when"][0]["kinds"] for each in table} == {
+            "b": "decode",
+            "a": "continued and fresh",
+        }
         assert bool(timed) == (start == 0)
 
 
@@ -129,7 +137,10 @@ def test_mixed_backends_give_the_same_logprobs_beside_a_second_engine(checkpoint
     prompts = as_prompts(random_tokens(3, 0), random_tokens(60, 1))
     params = SamplingParams(temperature=0, max_tokens=6, logprobs=1)
     options = {"device": "cpu", "max_num_batched_tokens": 32}
-    with LLM(checkpoints.folder("qwen3"), backend=pins, **options) as llm, LLM(checkpoints.folder("qwen3"), **options) as other:
+    with (
+        LLM(checkpoints.folder("qwen3"), backend=pins, **options) as llm,
+        LLM(checkpoints.folder("qwen3"), **options) as other,
+    ):
         for result in (*llm.generate(prompts, params), *other.generate(prompts, params)):
             assert_logprobs_match(checkpoints.reference("qwen3"), result, 2e-4)
         assert pins == "fastest" or "reference." in llm.explain()

@@ -4,12 +4,12 @@ from dataclasses import fields, replace
 
 import pytest
 import torch
-from support.platforms import HostPlatform
-from support.toy_kernels import catalogue
 
 from polyport.conformance.kit import run_kit
 from polyport.ops import CacheWrite, Linear, Norm, PagedAttention, Rope, Sample
 from polyport.plugin import Claim, Kernel
+from support.platforms import HostPlatform
+from support.toy_kernels import catalogue
 
 
 def kernel(kind, spec=lambda op: {}, batch=lambda batch: {}, before=None, after=None):
@@ -28,7 +28,10 @@ def kernel(kind, spec=lambda op: {}, batch=lambda batch: {}, before=None, after=
 
 
 def reads_whole_pages(batch, step, tensors, outputs):
-    return (outputs[0] + 0 * step.cache.values[batch.page_table[0, (batch.host_context_lens[0] - 1) // step.op.page_size]].sum(),)
+    return (
+        outputs[0]
+        + 0 * step.cache.values[batch.page_table[0, (batch.host_context_lens[0] - 1) // step.op.page_size]].sum(),
+    )
 
 
 def ignores_strides(batch, step, tensors):
@@ -48,7 +51,11 @@ def forgets_the_last_row(batch, step, tensors, outputs):
 
 
 def pages_in_order(batch):
-    return {"page_table": batch.page_table[:, :1].add(torch.arange(batch.page_table.shape[1])).minimum(batch.page_table.max())}
+    return {
+        "page_table": batch.page_table[:, :1]
+        .add(torch.arange(batch.page_table.shape[1]))
+        .minimum(batch.page_table.max())
+    }
 
 
 def top_left(batch):
@@ -59,7 +66,9 @@ WRONG = {
     "drops the softcap": kernel(PagedAttention, lambda op: {"softcap": None}),
     "drops the sinks": kernel(PagedAttention, lambda op: {"sinks": False}),
     "assumes the usual scale": kernel(PagedAttention, lambda op: {"scale": op.head_dim**-0.5}),
-    "has a window one too wide": kernel(PagedAttention, lambda op: {"window": op.window and (op.window[0] + 1, op.window[1])}),
+    "has a window one too wide": kernel(
+        PagedAttention, lambda op: {"window": op.window and (op.window[0] + 1, op.window[1])}
+    ),
     "takes square-root ALiBi as linear": kernel(PagedAttention, lambda op: {"sqrt_alibi": False}),
     "is always causal": kernel(PagedAttention, lambda op: {"causal": True}),
     "aligns its mask top-left": kernel(PagedAttention, batch=top_left),

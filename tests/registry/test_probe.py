@@ -4,11 +4,11 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import toy_kernels as toys
-from support.platforms import HostPlatform
 
 from polyport.registry.binding import bind
 from polyport.registry.report import report
+from support import toy_kernels as toys
+from support.platforms import HostPlatform
 
 
 @pytest.fixture(autouse=True)
@@ -69,7 +69,9 @@ def test_a_cache_that_cannot_be_written_does_no_harm(cache):
 
 
 @pytest.mark.usefixtures("isolated")
-@pytest.mark.parametrize(("kernel", "message"), [(toys.Crashes, "crashed its process (Segmentation"), (toys.Hangs, "hung")])
+@pytest.mark.parametrize(
+    ("kernel", "message"), [(toys.Crashes, "crashed its process (Segmentation"), (toys.Hangs, "hung")]
+)
 def test_a_crash_or_a_hang_is_isolated_and_remembered(cache, monkeypatch, kernel, message):
     monkeypatch.setenv("POLYPORT_PROBE_TIMEOUT", "2" if kernel is toys.Hangs else "600")
     for _ in range(2):

@@ -1,4 +1,4 @@
-"""AMX's instructions, as Intel's manual describes them, for CPUs that lack them. Compiled code calls back into these."""
+"""AMX's instructions, for CPUs that lack them. Compiled code calls back into these."""
 
 import ctypes
 import tempfile

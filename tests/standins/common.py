@@ -1,4 +1,4 @@
-"""What vendors' stand-ins share. Nothing here comes from Polyport: it is a second, independent statement of the maths."""
+"""What vendors' stand-ins share. It is a second statement of the maths, independent of Polyport's."""
 
 import math
 

@@ -109,7 +109,7 @@ class Emulator(TorchFunctionMode):
 
 
 def vendor_call(function):
-    """Marks a stand-in as one launch on the device: it is counted, its results are placed there, and a graph can hold it."""
+    """Makes a stand-in one launch: it is counted, its results are on the device, and a graph can hold it."""
 
     @functools.wraps(function)
     def launch(*args, **kwargs):

@@ -116,8 +116,8 @@ class AttentionKernel(NativeKernel):
             k, v, table = step.cache.keys, step.cache.values, batch.page_table
             paging = (k.stride(0), k.shape[1], table.data_ptr(), table.stride(0))
         out = self.team.empty((q.shape[0], q.shape[1] * q.shape[2]), self.dtype)
-        return Attending(
+        return Attending._make((
             *(each for x in (q, k, v) for each in (x.data_ptr(), *x.stride()[-3:-1])), *paging,
             batch.query_starts.data_ptr(), batch.context_lens.data_ptr(), out.data_ptr(), work.data_ptr(), pieces,
             weight_address(step, "sinks"), *self._spec,
-        ), out  # fmt: skip
+        )), out  # fmt: skip

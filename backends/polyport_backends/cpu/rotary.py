@@ -67,13 +67,13 @@ class Preparation(NamedTuple):
     k_gain: int
     eps: float
     offset: float
-    slots: int = 0
-    keys: int = 0
-    values: int = 0
-    page_size: int = 1
-    page_stride: int = 0
-    token_stride: int = 0
-    head_stride: int = 0
+    slots: int
+    keys: int
+    values: int
+    page_size: int
+    page_stride: int
+    token_stride: int
+    head_stride: int
 
 
 @inlined
@@ -134,24 +134,24 @@ class PrepareHeads(NativeKernel):
             return batch.slots, None
         padded_dim = rope.head_dim + -rope.head_dim % LANES
         table = self.team.empty((batch.rows, 3, padded_dim), torch.float32)
-        angles = Angles(
+        angles = Angles._make((
             table.data_ptr(), positions.data_ptr(), positions.stride(0) if positions.ndim > 1 else 0,
             *map(address, self._rope), rope.amplitude, rope.pairs, self._shift, padded_dim,
-        )  # fmt: skip
+        ))  # fmt: skip
         self.team.run(self._tabulate.call(batch.rows, angles))
         return batch.slots, table
 
     def run(self, plan: tuple[Tensor, Tensor | None], steps: Steps, *tensors: Tensor) -> Tensors:
         (slots, table), (norm, _, write), (rows, heads, dim) = plan, steps, tensors[0].shape
-        cache = ()
+        cache: tuple[int, ...] = (0,) * 7
         if write:
             keys, values = write.cache.keys, write.cache.values
             cache = (slots.data_ptr(), keys.data_ptr(), values.data_ptr(), keys.shape[1], *keys.stride()[:3])
-        preparation = Preparation(
+        preparation = Preparation._make((
             *(each for x in tensors for each in (x.data_ptr(), *x.stride()[:2])),
             rows, heads, tensors[1].shape[1], dim, address(table), self._shift,
             weight_address(norm, "q"), weight_address(norm, "k"), *((norm.op.eps, norm.op.offset) if norm else (0, 0)),
             *cache,
-        )  # fmt: skip
+        ))  # fmt: skip
         self.team.run(self._prepare.call(-(-rows // _ROWS_PER_TASK), preparation))
         return tensors

@@ -1,7 +1,7 @@
 """Sampling without a sort: find each row's lowest admissible logit, then take a noisy maximum above it."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from polyport.ops import Sample, Tensors
 from polyport.ops.sampling import MIX_FIRST, MIX_SECOND
 from polyport.platform import Platform
 from polyport.registry.kernel import Claim, Ops, Steps
-from polyport_backends.cpu.kernel import NativeKernel
+from polyport_backends.cpu.kernel import NativeKernel, address
 from polyport_backends.cpu.vectors import (
     FLOATS,
     INFINITY,
@@ -92,7 +92,8 @@ def _lowest_kept(row: Address, size: int, low: float, peak: float, sharpness: fl
 @inlined
 def _floor(row: Address, size: int, peak: float, settings: Address) -> float:
     temperature, top_k, top_p, min_p = settings[0], settings[1], settings[2], settings[3]
-    floor, counting, sharpness = np.float32(-INFINITY), np.float32(0), np.float32(1) / temperature
+    floor: Any = np.float32(-INFINITY)
+    counting, sharpness = np.float32(0), np.float32(1) / temperature
     if top_k > 0 or top_p < 1:
         floor = _survey(row, size, floor, peak, counting)[2]
     if top_k > 0:
@@ -102,7 +103,9 @@ def _floor(row: Address, size: int, peak: float, settings: Address) -> float:
         floor = _lowest_kept(
             row, size, floor, peak, sharpness, top_p * _survey(row, size, just_below, peak, sharpness)[0]
         )
-    return max(floor, np.float32(peak + temperature * math.log(min_p))) if min_p > 0 else floor
+    if min_p > 0:
+        floor = max(floor, np.float32(peak + temperature * math.log(min_p)))
+    return floor
 
 
 class Draws(NamedTuple):
@@ -149,5 +152,5 @@ class Sampler(NativeKernel):
     def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
         rows, vocabulary = tensors[0].shape
         tokens = self.team.empty((rows,), torch.int64)
-        self.team.run(self._task.call(rows, Draws(*(each.data_ptr() for each in (*tensors, tokens)), vocabulary)))
+        self.team.run(self._task.call(rows, Draws._make((*map(address, (*tensors, tokens)), vocabulary))))
         return (tokens,)

@@ -9,6 +9,6 @@ from polyport_backends.triton.rowwise import Activate, Normalise
 from polyport_backends.triton.sampling import Sampler
 
 KERNELS = (
-    VectorProduct, SkinnyProduct, WideProduct, LibraryProduct, DecodeAttention, PromptAttention, DenseAttention, PrepareHeads,
-    Normalise, Activate, Sampler, LibraryEmbedding, LibraryAdd,
+    VectorProduct, SkinnyProduct, WideProduct, LibraryProduct, DecodeAttention, PromptAttention, DenseAttention,
+    PrepareHeads, Normalise, Activate, Sampler, LibraryEmbedding, LibraryAdd,
 )  # fmt: skip

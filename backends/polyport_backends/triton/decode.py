@@ -199,7 +199,7 @@ class DecodeAttention(RotatingKernel):
         self.scoring, self.slopes = Scoring.of(ops[-1]), slopes_of(ops[-1], platform.device)
 
     def tiling(self, sequences: int) -> tuple[Tiling, int]:
-        """And the pieces that should fall to each processor. Wide programs finish soonest, and narrow ones read fastest."""
+        """And the pieces for each processor. Wide programs finish soonest, and narrow ones read fastest."""
         heads, platform = self.heads, self.platform
         load = sequences * heads.kv_heads / platform.parallelism
         head_bytes, group = heads.tile_dim * self.ops[-1].dtype.itemsize, power_of_two(heads.group)

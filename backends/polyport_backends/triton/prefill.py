@@ -67,7 +67,9 @@ def _sweep(
         distance = query_at[:, None] - key_at[None, :]
         scores = shape_scores(products, distance, SLOPES, heads, S)
         if EDGE:
-            scores = tl.where(valid[None, :] & (distance <= S.left) & (distance >= -S.right), scores, -float("inf"))
+            scores = tl.where(
+                (key_at[None, :] < context) & (distance <= S.left) & (distance >= -S.right), scores, -float("inf")
+            )
         peak, total, sums = absorb(peak, total, sums, scores, load_heads(V + v_at, valid, H))
     return peak, total, sums
 

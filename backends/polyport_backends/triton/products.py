@@ -165,7 +165,9 @@ class _FusedProduct(TritonKernel):
             **asdict(tiling), depth=linear.in_features, width=width, scale=linear.scale, activation=activation
         )
 
-    def _operands(self, steps: Steps, tensors: Tensors, width: int) -> tuple[Tensor | None, ...]:
+    def _operands(
+        self, steps: Steps, tensors: Tensors, width: int
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor]:
         """The weight, the bias, the residual and the output."""
         linear, x = steps[-3], tensors[-1]
         residual = tensors[0] if self.ops[-1] else None

@@ -18,7 +18,8 @@ _MOST_ROUNDS = tl.constexpr(64)
 
 @triton.jit
 def _survey(
-    ROW: tl.tensor, pivot: tl.tensor, peak: tl.tensor, sharpness: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr
+    ROW: tl.tensor, pivot: tl.tensor, peak: tl.tensor, sharpness: tl.tensor,
+    VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The weight of the logits above the pivot, and the logits next to it on each side. No sharpness counts them."""
     weight = tl.zeros((BLOCK,), tl.float32)
@@ -116,7 +117,8 @@ def _race(
 
 @triton.jit
 def _crown(
-    SCORES: tl.tensor, LEADERS: tl.tensor, TOKENS: tl.tensor, BLOCKS: tl.constexpr, LANES: tl.constexpr, EARLY: tl.constexpr
+    SCORES: tl.tensor, LEADERS: tl.tensor, TOKENS: tl.tensor,
+    BLOCKS: tl.constexpr, LANES: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     at = tl.program_id(0) * BLOCKS + tl.minimum(tl.arange(0, LANES), BLOCKS - 1)
     await_inputs(EARLY)

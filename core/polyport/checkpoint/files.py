@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download, snapshot_download
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from polyport.errors import CheckpointError
 
@@ -22,7 +22,8 @@ _SMALL_FILES = (
 
 class _Silent(tqdm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"disable": True})
+        kwargs["disable"] = True
+        super().__init__(*args, **kwargs)
 
 
 class ModelFiles:

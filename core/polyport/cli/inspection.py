@@ -39,8 +39,8 @@ def _survey(name: str) -> dict[str, Any]:
         device, catalogue = platform.describe(), find_backends(platform)
     except Exception as error:  # a plugin's too
         return {"available": False, "reason": str(error)}
-    versions = {"reference": {}} | catalogue.versions
-    backends = {backend: {"available": True, "versions": own} for backend, own in versions.items()}
+    versions = {"reference": {}, **catalogue.versions}
+    backends: dict[str, Any] = {backend: {"available": True, "versions": own} for backend, own in versions.items()}
     backends |= {backend: {"available": False, "reason": why} for backend, why in catalogue.unavailable.items()}
     return {"available": True, "device": device, "parallelism": platform.parallelism, "backends": backends}
 

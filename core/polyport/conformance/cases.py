@@ -38,7 +38,7 @@ def accepted_cases(
     backend: str, kernels: Sequence[type[Kernel]], platform: Platform, dtype: torch.dtype
 ) -> Iterator[Case]:
     """Every case to which one of the kernels has no objection, with its fewest rows and with many."""
-    runs = [(op,) for kind in OPS if not kind.free for op in kind.cases(dtype)]
+    runs: list[tuple[Op, ...]] = [(op,) for kind in OPS if not kind.free for op in kind.cases(dtype)]
     runs += [layer[start:] for layer in _layers(dtype) for start in range(len(layer))]
     for kernel in kernels:
         offered = dict.fromkeys(found for run in runs for found in candidates(backend, kernel, run))

@@ -60,7 +60,7 @@ class TextStream:
 
     def _pending_text(self) -> str:
         text = self._decode(self._context + self._pending)
-        return text[len(commonprefix([text, self._context_text])) :]
+        return text[len(commonprefix([text, self._context_text])) :]  # noqa: RUF071 (not paths)
 
     def _decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(tokens, self._skip_special, clean_up_tokenization_spaces=False)

@@ -12,6 +12,10 @@ from polyport.weights import Shape
 
 MIX_FIRST, MIX_SECOND = 0x21F0AAAD, 0x735A2D97
 """The multipliers of the 32-bit hash behind the noise."""
+_EXAMPLE_SETTINGS = (
+    (0.7, 20, 0.8, 0), (0, 0, 1, 0), (1, 0, 1, 0), (2, 5, 1, 0), (1.5, 0, 0.4, 0), (3, 0, 1, 0.3), (1, 1, 1, 0),
+    (1, 1e9, 1e-6, 0), (0, 3, 0.5, 0.1), (1e-4, 0, 1, 1), (4, 90, 0.9, 0.05),
+)  # fmt: skip
 
 
 def _mix(x: Tensor) -> Tensor:
@@ -65,9 +69,9 @@ class Sample(Op):
 
     def example_inputs(self, batch: Batch, generator: torch.Generator) -> Tensors:
         device = generator.device
-        menu = [(0.7, 20, 0.8, 0), (0, 0, 1, 0), (1, 0, 1, 0), (2, 5, 1, 0), (1.5, 0, 0.4, 0), (3, 0, 1, 0.3)]
-        menu += [(1, 1, 1, 0), (1, 1e9, 1e-6, 0), (0, 3, 0.5, 0.1), (1e-4, 0, 1, 1), (4, 90, 0.9, 0.05)]
-        settings = torch.tensor([menu[row % len(menu)] for row in range(batch.rows)], device=device)
+        settings = torch.tensor(
+            [_EXAMPLE_SETTINGS[row % len(_EXAMPLE_SETTINGS)] for row in range(batch.rows)], device=device
+        )
         logits = 2 * torch.randn(batch.rows, self.vocabulary, generator=generator, device=device)
         logits[:, 1::7] = -torch.inf
         return logits, settings, torch.randint(-(2**62), 2**62, (batch.rows,), generator=generator, device=device)

@@ -1,7 +1,6 @@
 """The backend of last resort: each op's own definition. It honours every field, on every platform."""
 
 from dataclasses import fields
-from functools import cache
 
 from torch import Tensor
 
@@ -28,7 +27,11 @@ class Reference(Kernel):
         return self.ops[0].reference(plan, steps[0], *tensors)
 
 
-@cache
+_KERNELS: dict[type[Op], type[Kernel]] = {}
+
+
 def reference_kernel(op: type[Op]) -> type[Kernel]:
     """Made on demand, so that an op defined by a plugin has one too."""
-    return type(op.__name__, (Reference,), {"claims": (Claim(op, *(field.name for field in fields(op))),)})
+    if op not in _KERNELS:
+        _KERNELS[op] = type(op.__name__, (Reference,), {"claims": (Claim(op, *(each.name for each in fields(op))),)})
+    return _KERNELS[op]

@@ -7,7 +7,9 @@ import torch
 from polyport.plugin import Backend, DeviceError, Platform, Rule
 
 # Only a name for the kernels: they are imported when the platform has what they need.
-BACKEND = Backend(api_version=1, kernels="polyport_abacus.kernels:KERNELS", needs=frozenset({"beads"}), libraries=("numpy",))
+BACKEND = Backend(
+    api_version=1, kernels="polyport_abacus.kernels:KERNELS", needs=frozenset({"beads"}), libraries=("numpy",)
+)
 
 
 class AbacusPlatform(Platform):
