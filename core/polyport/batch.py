@@ -45,7 +45,7 @@ class Batch:
     context_lens: Tensor
     """int32 [sequences]: the tokens each sequence can see, this step's included."""
     page_table: Tensor
-    """int32 [sequences, width]. Entries past a sequence's last page may hold anything."""
+    """int32 [sequences, width]. Entries past a sequence's last page may name any page of the pool."""
     token_ids: Tensor
     """int64 [rows]."""
     positions: Tensor

@@ -55,3 +55,5 @@ def check_fields(instance: Any, error: type[PolyportError]) -> None:
         value, check = getattr(instance, declared.name), declared.metadata["check"]
         if not (value is None and declared.default is None) and not check.accepts(value):
             raise error(f"{declared.name} must be {check.expectation}, not {value!r:.80}")
+        if is_integer(value):  # NumPy's integers overflow where Python's do not
+            object.__setattr__(instance, declared.name, int(value))

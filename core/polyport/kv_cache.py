@@ -35,9 +35,6 @@ def cache_formats(custom: Iterable[CustomLayout] = ()) -> list[CacheFormat]:
     return [CacheFormat(layout, size) for layouts in groups for size in (16, 32, 64, 128, 256) for layout in layouts]
 
 
-CACHE_FORMATS = cache_formats()
-
-
 @dataclass(eq=False)
 class KVCache:
     """Declared by a layer, and allocated by the engine once the format is agreed.
@@ -79,3 +76,7 @@ class KVCache:
         page_size = self.keys.shape[1]
         for pool, rows in ((self.keys, keys), (self.values, values)):
             pool[slots // page_size, slots % page_size] = rows.reshape(-1, *pool.shape[2:])
+
+    def copy(self, sources: Tensor, targets: Tensor) -> None:
+        for pool in (self.keys, self.values):
+            pool[targets] = pool[sources]

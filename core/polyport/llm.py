@@ -4,7 +4,8 @@ import gc
 import os
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import contextmanager
+from functools import partial
 from hashlib import blake2b
 from typing import Any, Self
 
@@ -16,7 +17,7 @@ from polyport.checkpoint.tokenizer import read_tokenizer
 from polyport.engine.answer import Answer
 from polyport.engine.engine import Engine
 from polyport.engine.startup import bind_model, start_engine
-from polyport.errors import CheckpointError, PolyportError, RequestError
+from polyport.errors import CheckpointError, OptionError, PolyportError, RequestError
 from polyport.options import EngineOptions
 from polyport.progress import progress_bar
 from polyport.prompts import Conversation, Prompt, PromptReader, Tokenized
@@ -38,6 +39,8 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self.options = chosen = EngineOptions.from_arguments(options)
         self.platform = open_platform(chosen.device)
+        if not isinstance(model, str | os.PathLike):
+            raise OptionError(f"the model must be a hub name or a folder, not {model!r:.80}")
         files = ModelFiles(os.fspath(model), chosen.revision)
         bound = bind_model(files, self.platform, chosen, to_load=True)
         tokenizer = (
@@ -79,13 +82,14 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answer one conversation of OpenAI messages, or each of a list of them."""
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        options = {
+        options: dict[str, Any] = {
             "chat_template": chat_template,
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
             "tools": tools,
-        } | (chat_template_kwargs or {})
-        prompts = _read_each(lambda each: self.prompts.read_chat(each, **options), messages if several else [messages])
+        }
+        read = partial(self.prompts.read_chat, variables=chat_template_kwargs, **options)
+        prompts = _read_each(read, messages if several else [messages])
         return self._complete(prompts, sampling_params, lora_request, use_tqdm)
 
     def stream(
@@ -94,7 +98,14 @@ class LLM:
         """Yield the same result again as it grows. Closing the iterator aborts the request."""
         tokenized = prompt if isinstance(prompt, Tokenized) else self.prompts.read(prompt)
         answers = self._answers(tokenized, self._complete_params(sampling_params), streaming=True)
-        return (answers[0].request for _ in self._drive(answers))
+        return self._updates(answers)
+
+    def _updates(self, answers: list[Answer]) -> Generator[RequestOutput]:
+        with self._submitted(answers):
+            for answer in answers:
+                while self._advance(answer):
+                    yield answer.request
+        yield answers[0].request
 
     def results(
         self, prompts: Sequence[Tokenized], params: Params = None, use_tqdm: bool = True
@@ -110,12 +121,12 @@ class LLM:
         return self._in_order(groups, use_tqdm)
 
     def _in_order(self, groups: list[list[Answer]], use_tqdm: bool) -> Iterator[RequestOutput]:
-        steps = self._drive([answer for group in groups for answer in group])
-        with closing(steps), progress_bar("Generating", len(groups), "prompt", use_tqdm) as bar:
+        answers = [answer for group in groups for answer in group]
+        with self._submitted(answers), progress_bar("Generating", len(groups), "prompt", use_tqdm) as bar:
             for group in groups:
                 for answer in group:
-                    while answer.output.finish_reason is None:
-                        next(steps, None)
+                    while self._advance(answer):
+                        pass
                 bar.update()
                 yield group[0].request
 
@@ -177,20 +188,26 @@ class LLM:
             for key in seeds.integers(2**63, size=params.n).tolist()
         ]
 
-    def _drive(self, answers: list[Answer]) -> Generator[None]:
-        """Step the engine until these answers are finished. Leaving early aborts them."""
+    @contextmanager
+    def _submitted(self, answers: list[Answer]) -> Iterator[None]:
+        """Leaving early aborts them."""
         try:
             with self._lock:
                 self.engine.add(answers)
-            for answer in answers:
-                while answer.output.finish_reason is None:
-                    with self._lock:
-                        self.engine.step()
-                    yield
+            yield
         finally:
             with self._lock:
                 if self._engine:
                     self._engine.abort(answers)
+
+    def _advance(self, answer: Answer) -> bool:
+        """Run a step, unless someone else's steps have finished the answer. Returns whether it needs more."""
+        with self._lock:
+            if answer.output.finish_reason is None:
+                self.engine.step()
+        if answer.output.finish_reason == "abort":
+            raise PolyportError("the request was aborted: another caller's step was interrupted, or the LLM was closed")
+        return answer.output.finish_reason is None
 
 
 def _read_each(read: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:

@@ -50,14 +50,21 @@ class PromptReader:
             raise RequestError("prompt_token_ids must be a list of integers")
         return Tokenized(text, self._checked(ids), salt)
 
-    def read_chat(self, messages: Conversation, **template_options: Any) -> Tokenized:
+    def read_chat(self, messages: Conversation, variables: Any = None, **options: Any) -> Tokenized:
+        """`variables` are the template's own, and `options` those of `apply_chat_template`."""
+        if not isinstance(variables, Mapping | None):
+            raise RequestError("chat_template_kwargs must be a dict")
+        options = {"add_generation_prompt": True, **options, **(variables or {})}
         if not isinstance(messages, list | tuple) or not messages:
             raise RequestError("messages must be a list with at least one message")
         plain = [_with_plain_content(message) for message in messages]
-        if not (self.tokenizer.chat_template or template_options.get("chat_template")):
+        if not (self.tokenizer.chat_template or options.get("chat_template")):
             raise RequestError("this model has no chat template: use generate, or pass chat_template")
+        tools = options.get("tools")
+        if tools and "tools" not in self.tokenizer.get_chat_template(options.get("chat_template"), tools):
+            raise RequestError("this model's chat template has no place for tools")
         try:
-            text = self.tokenizer.apply_chat_template(plain, tokenize=False, **template_options)
+            text = self.tokenizer.apply_chat_template(plain, tokenize=False, **options)
         except Exception as error:  # a template can raise anything
             raise RequestError(f"the chat template refused the messages: {error}") from error
         return self._encode(text, add_special_tokens=False)

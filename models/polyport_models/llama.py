@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from polyport.batch import Batch
 from polyport.layers.blocks import Blocks
 from polyport.layers.chain import Chain
-from polyport.layers.config import read_activation, read_layer_window, read_rope, read_sizes
+from polyport.layers.config import positive, read_activation, read_layer_window, read_rope, read_sizes
 from polyport.layers.model import Model
 from polyport.ops import Rope, Step
 
@@ -21,7 +21,7 @@ class Llama(Model):
     def __init__(self, config: Any, dtype: torch.dtype) -> None:
         super().__init__(config, dtype)
         width, depth, self.vocabulary = read_sizes(config, "hidden_size", "num_hidden_layers", "vocab_size")
-        blocks = Blocks(dtype, width, config.rms_norm_eps)
+        blocks = Blocks(dtype, width, positive("rms_norm_eps", config.rms_norm_eps))
         rope = blocks.op(Rope, **read_rope(config))
         self.max_context = rope.max_positions
 
@@ -32,8 +32,8 @@ class Llama(Model):
         self.layers = nn.ModuleList([*(Chain(*attention, *mlp) for attention, mlp in layers), Chain(*last_attention)])
         self.last_mlp = Chain(*last_mlp)
         tied_to = embedding if config.tie_word_embeddings else None
-        head = blocks.head("lm_head", self.vocabulary, tied_to, scale=getattr(config, "logit_scale", None) or 1.0)
-        self.head = Chain(blocks.norm("model.norm"), head)
+        scale = positive("logit_scale", getattr(config, "logit_scale", 1.0))
+        self.head = Chain(blocks.norm("model.norm"), blocks.head("lm_head", self.vocabulary, tied_to, scale))
 
     def forward(self, batch: Batch) -> Tensor:
         x = self.embed(batch, batch.token_ids)

@@ -4,10 +4,12 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
 from polyport import LLM, LoRARequest, PolyportError, SamplingParams
+from polyport.engine.runner import Runner
 from support.platforms import HAS_GPU
 from support.tiny_models import END, VOCABULARY, as_prompts, assert_logprobs_match, expected_logprobs, random_tokens
 
@@ -138,6 +140,26 @@ def test_streaming_grows_to_the_same_text_and_closing_aborts(llm):
     assert answer(llm).text == texts[-1]
 
 
+def test_a_stream_ends_properly_when_others_finish_it(llm):
+    updates = llm.stream(PROMPT, GREEDY)
+    next(updates)
+    longer = answer(llm, max_tokens=30)
+    assert [result.outputs[0].token_ids for result in updates] == [longer.token_ids[:12]]
+
+
+def test_a_stream_that_is_closed_in_the_middle_of_a_step(llm, monkeypatch):
+    """The garbage collector can do that."""
+    expected, updates, launch = answer(llm), llm.stream(PROMPT, replace(GREEDY, max_tokens=99)), Runner.launch
+    next(updates)
+    monkeypatch.setattr(Runner, "launch", lambda *arguments: updates.close() or launch(*arguments))
+    assert answer(llm) == expected
+    assert llm.engine.scheduler.pool.available == llm.engine.capacity.pages
+
+
+def test_numpy_integers_are_integers(llm):
+    assert answer(llm, temperature=1, seed=np.int64(-3)) == answer(llm, temperature=1, seed=-3)
+
+
 def test_threads_share_one_engine(llm):
     prompts = as_prompts(*(random_tokens(20, seed) for seed in range(6)))
     with ThreadPoolExecutor(6) as pool:
@@ -152,9 +174,13 @@ def test_it_stays_usable_after_a_step_that_never_ran(llm, checkpoints, monkeypat
     def fail(*_):
         raise failure
 
+    bystander = llm.stream(PROMPT, GREEDY)
+    next(bystander)
     with monkeypatch.context() as patch, pytest.raises(failure):
-        patch.setattr("polyport.engine.runner.Runner.launch", fail)
+        patch.setattr(Runner, "launch", fail)
         llm.generate(prompt, GREEDY)
+    with pytest.raises(PolyportError, match="aborted"):
+        next(bystander)
     assert_logprobs_match(checkpoints.reference(), llm.generate(prompt, replace(GREEDY, logprobs=1))[0], 2e-4)
 
 
@@ -210,6 +236,8 @@ def test_other_misuse(llm, checkpoints):
         llm.generate("a", GREEDY, LoRARequest("name", 1, "path"))
     with pytest.raises(PolyportError, match="role"):
         llm.chat([{"content": "Hi"}])
+    with pytest.raises(PolyportError, match="no place for tools"):
+        llm.chat([{"role": "user", "content": "Hi"}], tools=[{"type": "function"}])
     assert llm.generate([]) == []
     with LLM(checkpoints.folder(), max_num_seqs=1) as closed:
         pass

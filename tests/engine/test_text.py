@@ -62,3 +62,11 @@ def test_text_ends_before_the_first_stop_to_be_completed(text, stops):
     seen = next((each for each in ends if any(stop in each for stop in stops)), text)
     expected = seen[: min((seen.find(stop) for stop in stops if stop in seen), default=len(seen))]
     assert stream(BYTES, BYTES.encode("x"), BYTES.encode(text), stops) == expected
+
+
+def test_skipped_tokens_are_not_decoded_again(monkeypatch):
+    text, lengths, decode = TextStream(BYTES, BYTES.encode("x"), True, ()), [], BYTES.decode
+    monkeypatch.setattr(BYTES, "decode", lambda ids, *args, **kwargs: lengths.append(len(ids)) or decode(ids, *args))
+    for _ in range(50):
+        text.push(BYTES.eos_token_id, may_stop=True)
+    assert max(lengths) == 2

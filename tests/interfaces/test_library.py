@@ -19,6 +19,7 @@ TEXT = {
 MODELS = {
     "llama": TEXT,
     "gemma2": TEXT | {"sliding_window": 5, "attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 20},
+    "qwen2_moe": TEXT | {"use_sliding_window": True, "sliding_window": 5, "num_experts": 4, "moe_intermediate_size": 8},
     "gpt_oss": TEXT | {"sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 1},
 }
 ENCODER = {
@@ -50,6 +51,16 @@ def test_rope_cache_and_attention_over_two_steps(layer):
     torch.testing.assert_close(actual, attend(*turned, v, 0.2, causal=True, sinks=sinks), atol=1e-5, rtol=0)
     assert torch.equal(q, random_qkv(21)[0])
     assert "cpu.DecodeAttention" in layer.explain()
+
+
+def test_a_chosen_format_is_obeyed_and_pages_can_be_copied():
+    write = ops.bind(ops.CacheWrite(**HEADS, page_size=64), device=torch.device("cpu"), pages=3)
+    q, k, v = random_qkv(64)
+    write(write.batch([64], page_table=[[2]]), q, k, v)
+    write.copy_pages([2], [0])
+    assert write.cache.keys.is_contiguous()
+    assert torch.equal(write.cache.keys[0], k)
+    assert torch.equal(write.cache.values[0], v)
 
 
 @pytest.mark.parametrize(
@@ -119,18 +130,38 @@ def test_a_vit():
     torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=0)
 
 
-def test_a_padded_encoder():
-    ours, theirs = (model(**padded("right"))[0] for model in pair("bert", ENCODER | {"vocab_size": 50}, AutoModel))
+@pytest.mark.parametrize("kind", ["bert", "layoutlm", "modernbert"])
+def test_a_padded_encoder(kind):
+    """LayoutLM does not say whether it is causal, and ModernBERT has a two-sided window."""
+    config, inputs = ENCODER | {"vocab_size": 50, "pad_token_id": 0, "local_attention": 6}, padded("right")
+    ours, theirs = (model(**inputs)[0][inputs["attention_mask"] > 0] for model in pair(kind, config, AutoModel))
     torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=0)
+
+
+@torch.inference_mode()
+def test_a_users_own_mask_is_read_afresh():
+    models, tokens = list(pair("llama", TEXT)), padded("none")["input_ids"][:1]
+    mask = torch.zeros(1, 1, 12, 12, device=DEVICE)
+    for hidden in (0, 3):
+        mask[..., :hidden] = -1e30
+        torch.testing.assert_close(*(model(tokens, attention_mask=mask).logits for model in models), atol=2e-4, rtol=0)
+
+
+def test_a_model_with_its_own_attention_code_is_refused():
+    model = next(pair("bloom", {"vocab_size": 50, "hidden_size": 64, "n_layer": 1, "n_head": 2}))
+    with pytest.raises(PolyportError, match="own attention code"):
+        model(**padded("none"))
 
 
 def test_what_it_cannot_do_is_refused():
     model, tokens = next(pair("llama", TEXT)), padded("none")["input_ids"][:1]
     with pytest.raises(PolyportError, match="no gradient"):
         model(tokens).logits.sum().backward()
-    two_documents = torch.block_diag(torch.ones(6, 6), torch.ones(6, 6)).tril().bool()[None, None].to(DEVICE)
-    with pytest.raises(PolyportError, match="only padding, causal and sliding-window"):
-        model(tokens, attention_mask=two_documents)
+    two_documents = torch.block_diag(torch.ones(6, 6), torch.ones(6, 6)).tril()
+    open_prefix = torch.ones(12, 12).tril() + torch.block_diag(torch.ones(4, 4), torch.zeros(8, 8))
+    for mask in (two_documents, open_prefix):
+        with pytest.raises(PolyportError, match="only padding, causal and sliding-window"):
+            model(tokens, attention_mask=mask.bool()[None, None].to(DEVICE))
     model.config.polyport_backend = "nonesuch"
     with pytest.raises(PolyportError, match="unknown backend"):
         model(tokens)

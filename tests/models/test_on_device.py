@@ -1,8 +1,7 @@
 """A tiny Llama on whatever `--device` names: by its defaults, and with each of its backends."""
 
-from support.vendor_checks import assert_llama_matches
-
 from polyport.registry.discovery import find_backends, open_platform
+from support.vendor_checks import assert_llama_matches
 
 
 def pytest_generate_tests(metafunc):

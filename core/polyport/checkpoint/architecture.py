@@ -33,7 +33,7 @@ def read_config(files: ModelFiles) -> tuple[type[Model], Any]:
             f"the supported model types are {', '.join(MODELS.names())}"
         )
     kind: type[Model] = MODELS.load(model_type)
-    if architectures and not any(name in architectures for name in kind.architectures):
+    if architectures and not (isinstance(architectures, list) and any(map(architectures.count, kind.architectures))):
         raise unsupported("architectures", architectures, ", ".join(kind.architectures))
     for field, neutral in _NEUTRAL_VALUES.items():
         if data.get(field) not in neutral:

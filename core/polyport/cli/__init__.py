@@ -26,7 +26,8 @@ for command in (
 
 
 def main() -> None:
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     try:
         app()
-    except PolyportError as error:
+    except (PolyportError, OSError) as error:
         sys.exit(f"Error: {printable(str(error))}")

@@ -46,7 +46,7 @@ def _checked(row: Any) -> Row:
         raise ValueError(f"{given[0]} must be a {'string' if given[0] == 'prompt' else 'list'}")
     if setting := next((each.name for each in fields(SamplingParams) if each.name in row), None):
         raise ValueError(f"{setting} cannot be set for one row: use the flag --{setting.replace('_', '-')}")
-    if taken := next((key for key in _RESULT_FIELDS if key in row), None):
+    if taken := next((key for key in (*_RESULT_FIELDS, "token_ids") if key in row), None):
         raise ValueError(f"the result would overwrite this row's own {taken}: rename that field")
     return row
 

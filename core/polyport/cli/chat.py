@@ -65,7 +65,7 @@ def _converse(llm: "LLM", opening: Messages, params: SamplingParams) -> None:
 
 def _answer(llm: "LLM", messages: Messages, params: SamplingParams) -> str:
     shown = 0
-    with closing(llm.stream(llm.prompts.read_chat(messages, add_generation_prompt=True), params)) as updates:
+    with closing(llm.stream(llm.prompts.read_chat(messages), params)) as updates:
         try:
             for result in updates:
                 [output] = result.outputs

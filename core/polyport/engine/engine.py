@@ -18,6 +18,8 @@ class Engine:
         self._runner, self._platform, self.capacity, self._prefix_caching = runner, platform, capacity, prefix_caching
         self._unfinished: set[Answer] = set()
         self._launched: deque[Launched] = deque()
+        self._to_abort: list[Answer] = []
+        self._stepping = False
         self.reset()
 
     def add(self, answers: Iterable[Answer]) -> None:
@@ -26,10 +28,12 @@ class Engine:
             self.scheduler.add(answer)
 
     def abort(self, answers: Iterable[Answer]) -> None:
-        for answer in answers:
-            if answer in self._unfinished:
-                answer.finish("abort")
+        # The garbage collector can close an abandoned stream in the middle of a step, which must finish first.
+        self._to_abort += answers
+        while self._to_abort and not self._stepping:
+            if (answer := self._to_abort.pop()) in self._unfinished:
                 self._drop(answer)
+                answer.finish("abort")
 
     def reset(self) -> None:
         """Abort everything, and forget the prefix cache."""
@@ -38,13 +42,17 @@ class Engine:
             size.pages, size.page_size, size.sequences, size.rows, self._prefix_caching
         )
         self._launched.clear()
+        self._stepping = False
         self.abort(list(self._unfinished))
 
     def step(self) -> None:
         """Advance the unfinished answers, in place."""
         try:
+            self._stepping = True
             with torch.inference_mode(), self._platform.active():
                 self._advance()
+            self._stepping = False
+            self.abort(())
         except BaseException as error:
             # Ctrl-C can strike anywhere, and pages may be on offer that no step has written.
             self.reset()

@@ -45,7 +45,7 @@ class InputBuilder:
         shape = (seats + 1, -(-max_len // page_size))
         self._host_pages = np.zeros(shape, np.int32)
         self._pages = torch.zeros(shape, dtype=torch.int32, device=platform.device)
-        self._batch_pages = self._pages.new_empty((max(seats, PROMPT_SEQUENCES), shape[1]))
+        self._batch_pages = self._pages.new_zeros((max(seats, PROMPT_SEQUENCES), shape[1]))
         self._settings = np.full((seats + 1, 4), _GREEDY, np.float32)
         self._keys = np.zeros(seats + 1, np.int64)
         self.last_tokens = torch.zeros(seats + 1, dtype=torch.int64, device=platform.device)
@@ -97,13 +97,15 @@ class InputBuilder:
         query_starts, lens, tokens, device_positions, device_slots, outputs, device_seats, *for_sampling = sent
         if decodes:
             torch.index_select(self.last_tokens, 0, device_seats[: len(decodes)], out=tokens[: len(decodes)])
+        used = max(-(-max(contexts, default=0) // self._page_size), 1)
+        torch.index_select(self._pages[:, :used], 0, device_seats, out=self._batch_pages[: len(kinds), :used])
         batch = Batch(
             kinds=kinds,
             host_query_starts=starts,
             host_context_lens=context_lens,
             query_starts=query_starts,
             context_lens=lens,
-            page_table=torch.index_select(self._pages, 0, device_seats, out=self._batch_pages[: len(kinds)]),
+            page_table=self._batch_pages[: len(kinds)],
             token_ids=tokens,
             positions=device_positions,
             slots=device_slots,

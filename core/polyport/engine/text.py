@@ -37,7 +37,9 @@ class TextStream:
             start = max(len(self._text) - self._held_back, 0)
             if stop := self._cut_at_stop(start, piece.rstrip(_INCOMPLETE)):
                 return stop
-        if piece and not piece.endswith(_INCOMPLETE):
+        if not piece:  # a skipped special token
+            self._pending.clear()
+        elif not piece.endswith(_INCOMPLETE):
             self._text += piece
             self._context, self._pending = self._pending, []
             self._context_text = self._decode(self._context)

@@ -4,9 +4,15 @@ import math
 from typing import Any
 
 from polyport.errors import CheckpointError
+from polyport.fields import number
 from polyport.ops.dense import Activation
 from polyport.ops.rope import LinearScaling, Llama3Scaling, YarnScaling
 
+_POSITIVE = number(0, 1e30, above_low=True)
+_ROPE_NUMBERS = (
+    "rope_theta", "factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor",
+    "attention_factor", "beta_fast", "beta_slow",
+)  # fmt: skip
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
@@ -28,6 +34,12 @@ def read_sizes(config: Any, *names: str) -> list[int]:
     return [getattr(config, name) for name in names]
 
 
+def positive(name: str, value: Any) -> float:
+    if not _POSITIVE.accepts(value):
+        raise CheckpointError(f"{name} in config.json must be a positive number, not {value!r}")
+    return float(value)
+
+
 def read_activation(config: Any) -> Activation:
     if config.hidden_act not in _ACTIVATIONS:
         raise unsupported("hidden_act", config.hidden_act, ", ".join(_ACTIVATIONS))
@@ -39,14 +51,17 @@ def read_rope(config: Any) -> dict[str, Any]:
     width, heads, kv_heads = read_sizes(config, "hidden_size", "num_attention_heads", "num_key_value_heads")
     head_dim = getattr(config, "head_dim", None) or width // heads
     parameters = config.rope_parameters
-    rotary_dim = int(head_dim * parameters.get("partial_rotary_factor", 1.0))
+    if parameters.get("partial_rotary_factor", 1) != 1:  # transformers ignores it for these families, and vLLM does not
+        raise unsupported("partial_rotary_factor", parameters["partial_rotary_factor"])
+    for name in _ROPE_NUMBERS:
+        if parameters.get(name) is not None:
+            positive(name, parameters[name])
     scaling = _read_scaling(parameters, config.max_position_embeddings)
     return {
         "heads": heads,
         "kv_heads": kv_heads,
         "head_dim": head_dim,
         "theta": float(parameters["rope_theta"]),
-        "rotary_dim": None if rotary_dim == head_dim else rotary_dim,
         "scaling": scaling,
         "max_positions": _read_max_context(config, scaling),
     }
@@ -57,11 +72,11 @@ def _read_scaling(parameters: dict[str, Any], max_positions: int) -> LinearScali
         case "default":
             return None
         case "linear":
-            return LinearScaling(factor=parameters["factor"])
+            return LinearScaling(factor=float(parameters["factor"]))
         case "llama3":
             return Llama3Scaling(
                 original_context=parameters["original_max_position_embeddings"],
-                **{name: parameters[name] for name in ("factor", "low_freq_factor", "high_freq_factor")},
+                **{name: float(parameters[name]) for name in ("factor", "low_freq_factor", "high_freq_factor")},
             )
         case "yarn":
             original = parameters["original_max_position_embeddings"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Self
 
 import torch
@@ -39,6 +39,11 @@ class Op:
 
     dtype: torch.dtype
     role: str = "decoder"
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            if isinstance(value := getattr(self, each.name), list):  # a spec is a key
+                object.__setattr__(self, each.name, tuple(value))
 
     def reference(self, batch: Batch, step: Step, *tensors: Tensor) -> Tensors:
         """The definition of the op, in plain PyTorch."""

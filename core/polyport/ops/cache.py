@@ -56,9 +56,7 @@ class PageCopy(CacheOp):
     reference_waits = False
 
     def reference(self, batch: Batch, step: Step, *tensors: Tensor) -> Tensors:
-        sources, targets = tensors
-        for pool in (step.cache.keys, step.cache.values):
-            pool[targets] = pool[sources]
+        step.cache.copy(*tensors)
         return ()
 
     def example_inputs(self, batch: Batch, generator: torch.Generator) -> Tensors:

@@ -63,6 +63,7 @@ class HeadsOp(Op):
     head_dim: int
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if min(self.heads, self.kv_heads, self.head_dim) < 1 or self.heads % self.kv_heads:
             raise OptionError(f"{self.heads} heads of {self.head_dim} are not a multiple of {self.kv_heads} KV heads")
 

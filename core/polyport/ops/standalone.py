@@ -12,7 +12,7 @@ from torch import Tensor
 
 from polyport.batch import Batch, RowKind
 from polyport.errors import OptionError, RequestError
-from polyport.kv_cache import KVCache
+from polyport.kv_cache import CacheFormat, KVCache
 from polyport.layers.chain import Chain
 from polyport.ops import Attention, CacheOp, CacheWrite, HeadNorm, Op, PagedAttention, Rope, Step
 from polyport.platform import Platform
@@ -26,7 +26,8 @@ _ORDER = (HeadNorm, Rope, CacheWrite, PagedAttention, Attention)
 class BoundOps:
     """A run of ops on q, k and v, bound as a model's would be. Kernels take bare addresses, so inputs are checked here.
 
-    With `pages`, it owns a `cache` of that many pages, each of `page_size` tokens.
+    With `pages`, it owns a `cache` of that many pages, each of `page_size` tokens. If the ops leave both `layout`
+    and `page_size` at their defaults, binding chooses them.
     """
 
     _made_for: ClassVar[WeakKeyDictionary[Batch, object]] = WeakKeyDictionary()
@@ -47,8 +48,12 @@ class BoundOps:
         cached = [step for step in self._chain.steps if isinstance(step.op, CacheOp)]
         if bool(cached) != (pages > 0):
             raise OptionError("give `pages` if, and only if, an op uses the cache")
+        asked = {CacheFormat(step.op.layout, step.op.page_size) for step in cached}
+        if len(asked) > 1 or any(form.layout not in ("NHD", "HND") or form.page_size < 1 for form in asked):
+            raise OptionError("the ops must agree on a layout, NHD or HND, and on a positive page_size")
+        form = next(iter(asked - {CacheFormat()}), None)
         with self.platform.active():
-            self._binding = binding.bind([self._chain], self.platform, backend)
+            self._binding = binding.bind([self._chain], self.platform, backend, form=form)
         self.pages, self.page_size = pages, self._binding.cache_format.page_size
         reach = self._rope and (self._rope.max_positions, bool(self._rope.sections))
         self._batch_limits = pages, self.page_size, self.platform.device, reach
@@ -62,6 +67,14 @@ class BoundOps:
 
     def explain(self) -> str:
         return report.explain(self._binding)
+
+    def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """For sequences that fork in the middle of a page."""
+        distinct = len({*targets} - {*sources}) == len(targets) == len(sources)
+        if not (self.pages and distinct and all(0 <= page < self.pages for page in (*sources, *targets))):
+            raise RequestError(f"each source needs a target of its own that is no source, all below {self.pages}")
+        with self._lock, self.platform.active():
+            self.cache.copy(*torch.tensor([sources, targets], dtype=torch.int64, device=self.platform.device))
 
     def batch(
         self,

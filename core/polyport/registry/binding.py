@@ -61,10 +61,11 @@ def bind(
     backend: str | None = None,
     wishes: Sequence[Rule] = (),
     catalogue: Catalogue | None = None,
+    form: CacheFormat | None = None,
 ) -> Binding:
     """Give each chain its table and each weight its layout. `backend` holds the user's pins, and `wishes` the model's.
 
-    Where chains share a weight, the earlier one decides its layout.
+    Where chains share a weight, the earlier one decides its layout. `form` fixes the cache's format.
     """
     catalogue = catalogue or find_backends(platform)
     names = {op.name for op in OPS if not op.free} | {op.name for chain in chains for op in chain.ops if not op.free}
@@ -74,7 +75,8 @@ def bind(
         catalogue.require(pin.backend)
     defaults = [*wishes, *platform.rules]
     sequences = list(dict.fromkeys(chain.ops for chain in chains))
-    form = _agree_cache_format(sequences, platform, catalogue, Coverer(platform, catalogue, [*pins, *defaults]))
+    if form is None:
+        form = _agree_cache_format(sequences, platform, catalogue, Coverer(platform, catalogue, [*pins, *defaults]))
     formatted = {ops: in_format(ops, form) for ops in sequences}
 
     with Prober(platform, catalogue.versions) as prober:

@@ -3,6 +3,8 @@
 import logging
 from dataclasses import dataclass, field
 
+import torch
+
 from polyport.errors import BindingError, DeviceError
 from polyport.platform import Platform
 from polyport.registry.kernel import Kernel
@@ -12,11 +14,11 @@ from polyport.registry.rules import REFERENCE
 logger = logging.getLogger(__name__)
 
 
-def open_platform(device: str | Platform) -> Platform:
+def open_platform(device: str | torch.device | Platform) -> Platform:
     """`device` is `auto`, or a platform's name with an optional `:index`."""
     if isinstance(device, Platform):
         return device
-    name, colon, index = device.partition(":")
+    name, colon, index = str(device).partition(":")
     if colon and not (index.isascii() and index.isdigit()):
         raise DeviceError(f"the index in the device {device!r} must be a whole number")
     kind: type[Platform] = _best_present() if name == "auto" else PLATFORMS.load(name)
