@@ -35,7 +35,7 @@ SIZES = [
     (1, Extent(RowKind.CONTINUED, 2048, 8192)),
     (1, Extent(RowKind.CONTINUED, 8192, 16384)),
 ]
-CALLS, ROUNDS = 8, 14
+CALLS, ROUNDS, ENOUGH_SECONDS = 8, 14, 0.7
 Call = Callable[[], Tensor]
 
 
@@ -122,7 +122,10 @@ def repeated(function: Callable[[Batch], Tensor], platform: Platform, batch: Bat
 def microseconds(runs: list[Call]) -> list[float]:
     """Medians. The runs take turns in going first, since the clock falls as the chip warms."""
     times: list[list[float]] = [[] for _ in runs]
+    deadline = time.perf_counter() + ENOUGH_SECONDS * len(runs)
     for turn in range(ROUNDS):
+        if turn and turn % 2 == 0 and time.perf_counter() > deadline:
+            break
         for run, own in list(zip(runs, times, strict=True))[:: -1 if turn % 2 else 1]:
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             run()

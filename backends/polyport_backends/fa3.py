@@ -8,11 +8,11 @@ from flash_attn_interface import flash_attn_varlen_func, flash_attn_with_kvcache
 from torch import Tensor
 
 from polyport.batch import RowKind
-from polyport.ops import Attention, PagedAttention, Step, Tensors
+from polyport.ops import Attention, PagedAttention, Step
 from polyport.platform import Platform
-from polyport.registry.kernel import Claim, Ops, Steps
-from polyport_backends.nvidia import capability, unless_chip_in
-from polyport_backends.varlen import Lengths, VarlenAttention, unless_in
+from polyport.registry.kernel import Claim, Ops
+from polyport_backends.nvidia import FlashAttention, capability, unless_chip_in
+from polyport_backends.varlen import Lengths, unless_in
 
 try:
     from flash_attn_config import CONFIG  # type: ignore[import-not-found]
@@ -20,6 +20,7 @@ except ImportError:  # older builds do not say what they left out, and the probe
     CONFIG = {"build_flags": {}}
 
 _SCORING = ("causal", "window", "softcap")
+_TILE_ROWS = 128
 _HEAD_DIMS = (64, 96, 128, 192, 256)
 """A head runs on the smallest of these that holds it and was built."""
 
@@ -28,7 +29,7 @@ def _left_out(feature: str) -> bool:
     return bool(CONFIG["build_flags"].get(f"FLASHATTENTION_DISABLE_{feature}"))
 
 
-class _Fa3(VarlenAttention):
+class _Fa3(FlashAttention):
     def __init__(self, ops: Ops, platform: Platform) -> None:
         super().__init__(ops, platform)
         self.scoring: dict[str, Any] = {
@@ -78,9 +79,6 @@ class FreshFa3(DenseFa3):
     claims = (Claim(PagedAttention, *_SCORING, "layout", "page_size"),)
     kinds = RowKind.FRESH
 
-    def run(self, plan: Lengths, steps: Steps, *tensors: Tensor) -> Tensors:
-        return (self.attend(plan, steps[0], *tensors).flatten(1),)
-
 
 class PagedFa3(_Fa3):
     claims = FreshFa3.claims
@@ -88,15 +86,16 @@ class PagedFa3(_Fa3):
 
     def attend(self, lengths: Lengths, step: Step, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         batch = lengths.batch
-        # It takes the table's width for the longest context, and splits the keys to suit.
-        width = -(-lengths.longest_context // self.op.page_size)
-        # It wants NHD axes but takes any strides, so the cache's own views serve both layouts.
+        # Left to itself it splits the keys as if there were one sequence, and takes float32 room for all of them.
+        tiles = batch.rows * self.op.heads // _TILE_ROWS
+        fills_chip = batch.kind != RowKind.DECODE and tiles >= self.platform.parallelism
         return flash_attn_with_kvcache(
             q, step.cache.keys, step.cache.values,
             cache_seqlens=batch.context_lens,
-            page_table=batch.page_table[:, :width],
+            page_table=batch.page_table,
             cu_seqlens_q=batch.query_starts,
             max_seqlen_q=lengths.longest_query,
+            num_splits=1 if fills_chip else 0,
             **self.scoring,
         )  # fmt: skip
 

@@ -10,14 +10,14 @@ from polyport.batch import RowKind
 from polyport.ops import Attention, PagedAttention, Step
 from polyport.platform import Platform
 from polyport.registry.kernel import Claim, Ops
-from polyport_backends.nvidia import capability, unless_chip_in
-from polyport_backends.varlen import Lengths, VarlenAttention, unless_in
+from polyport_backends.nvidia import FlashAttention, capability, unless_chip_in
+from polyport_backends.varlen import Lengths, unless_in
 
 _SCORING = ("causal", "window", "softcap", "sinks")
 _HOPPER = 9
 
 
-class _Fa4(VarlenAttention):
+class _Fa4(FlashAttention):
     head_dim_step = 8
 
     @classmethod
@@ -61,7 +61,6 @@ class PagedFa4(_Fa4):
         batch = lengths.batch
         may_split = batch.kind == RowKind.DECODE and capability(self.platform)[0] > _HOPPER
         # Without `max_seqlen_k`, a step and its recording pick the same variant, so nothing compiles in a capture.
-        # It wants NHD axes but takes any strides, so the cache's own views serve both layouts.
         return self.call(
             lengths, step, q, step.cache.keys, step.cache.values,
             seqused_k=batch.context_lens,

@@ -11,6 +11,9 @@ from polyport.kv_cache import CacheFormat
 from polyport.registry.rules import ALL_ROWS, Rule
 from polyport_platforms.accelerator import Accelerator
 
+_LONG_PROMPTS = range(3072, ALL_ROWS.stop)
+"""Below this, a library's time on the host and a second kernel in the step cost about what its speed saves."""
+
 
 class CudaPlatform(Accelerator):
     name = "cuda"
@@ -43,8 +46,10 @@ class CudaPlatform(Accelerator):
         yield Rule("triton", "attention", "vision")
 
     def _decoder_rules(self) -> Iterator[Rule]:
-        # cuDNN wins on long dense prompts, but builds a plan for each length.
-        yield Rule("sdpa", "attention", kinds=RowKind.FRESH, rows=range(3072, ALL_ROWS.stop))
+        """FlashAttention 4 and FlashInfer are never defaults here: they must compile first, and gain little."""
+        if self.capability[0] == 9:
+            yield Rule("fa3", "attention", kinds=RowKind.PROMPT, rows=_LONG_PROMPTS)
+        yield Rule("sdpa", "attention", kinds=RowKind.FRESH, rows=_LONG_PROMPTS)
 
     @classmethod
     def missing_software(cls) -> str | None:

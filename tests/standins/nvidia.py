@@ -102,8 +102,9 @@ class Fa3:
     @vendor_call
     def flash_attn_with_kvcache(
         q, k_cache, v_cache, *, cache_seqlens, page_table, cu_seqlens_q, max_seqlen_q,
-        softmax_scale, causal=False, window_size=(-1, -1), softcap=0.0,
+        softmax_scale, causal=False, window_size=(-1, -1), softcap=0.0, num_splits=0,
     ):  # fmt: skip
+        require(type(num_splits) is int and num_splits <= 256, "num_splits > 256 not supported")
         return _fa3(
             q, k_cache, v_cache, cu_seqlens_q, max_seqlen_q, _paged_key_lens(cache_seqlens), page_table,
             softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,

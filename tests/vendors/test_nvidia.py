@@ -14,6 +14,7 @@ from polyport.ops import Attention, PagedAttention, Step
 from polyport.registry.binding import bind
 from polyport.registry.discovery import find_backends, open_platform
 from polyport.registry.kernel import Candidate
+from polyport.registry.rules import Phase
 from standins.nvidia import DEVICE, SETUPS, nvidia
 from support.vendor_checks import assert_conforms, assert_llama_matches
 
@@ -110,6 +111,24 @@ def test_vision_defaults(capability, first):
         assert order[: len(first) + 1] == [*first, "triton"]
         if first:
             assert [*{choice.candidate.backend for _, choice in bound(VISION).choices()}] == first
+
+
+@pytest.mark.parametrize(
+    ("chip", "kind", "rows", "backend"),
+    [
+        ("sm90", RowKind.DECODE, 4096, "triton"),
+        ("sm90", RowKind.CONTINUED, 1024, "triton"),  # the largest prompt step that is replayed
+        ("sm90", RowKind.CONTINUED, 4096, "fa3"),
+        ("sm90", RowKind.FRESH, 4096, "fa3"),
+        ("sm80", RowKind.FRESH, 4096, "sdpa"),
+        ("sm100", RowKind.FRESH, 4096, "sdpa"),
+        ("sm100", RowKind.CONTINUED, 4096, "triton"),
+    ],
+)
+def test_decoder_defaults(chip, kind, rows, backend):
+    with SETUPS[chip]():
+        rules = open_platform(DEVICE).rules
+    assert next(rule.backend for rule in rules if rule.selects(PAGED, Phase(kind, range(rows, rows + 1)))) == backend
 
 
 def test_flashinfer_keeps_many_plans_of_one_step_apart():
