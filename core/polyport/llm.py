@@ -48,7 +48,7 @@ class LLM:
         )
         if chosen.tokenizer and tokenizer is None:
             raise CheckpointError(f"{chosen.tokenizer} has no tokenizer files")
-        self._defaults = read_generation_defaults(files, bound.config, tokenizer, chosen.generation_config == "auto")
+        self.defaults = read_generation_defaults(files, bound.config, tokenizer, chosen.generation_config == "auto")
         self._engine: Engine | None = start_engine(bound, self.platform, chosen)
         self._tokenizer, self.binding = tokenizer, bound.binding
         self.vocabulary_size, self.max_model_len = bound.model.vocabulary, self._engine.capacity.max_len
@@ -168,7 +168,7 @@ class LLM:
     def _complete_params(self, params: Any) -> SamplingParams:
         if not isinstance(params, SamplingParams | None):
             raise RequestError(f"sampling parameters must be a SamplingParams, not {type(params).__name__}")
-        params = self._defaults.complete(params or SamplingParams())
+        params = self.defaults.complete(params or SamplingParams())
         self.prompts.check_token_ids(params.stop_token_ids or (), "stop_token_ids")
         self.prompts.check_token_ids(list(params.logit_bias or ()), "logit_bias")
         if max(params.logprobs or 0, params.prompt_logprobs or 0) > self.vocabulary_size:
@@ -182,7 +182,7 @@ class LLM:
         request = RequestOutput(prompt.text, prompt.token_ids, [], prompt_logprobs=scores)
         seeds = self._seeds if params.seed is None else np.random.default_rng(params.seed % 2**64)
         salt = b"" if prompt.salt is None else blake2b(ascii(prompt.salt).encode()).digest()
-        shared = {"max_len": self.max_model_len, "end_ids": self._defaults.end_ids, "tokenizer": self._tokenizer}
+        shared = {"max_len": self.max_model_len, "end_ids": self.defaults.end_ids, "tokenizer": self._tokenizer}
         return [
             Answer(request, params, key=key, salt=salt, streaming=streaming, **shared)
             for key in seeds.integers(2**63, size=params.n).tolist()

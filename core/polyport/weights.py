@@ -12,6 +12,10 @@ Shape = tuple[int, ...]
 class WeightLayout:
     """Row-major, as checkpoints store it. A backend subclasses this to pack matrices its own way."""
 
+    def staging(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Where the dense weight is put together before it is packed."""
+        return torch.empty(shape, dtype=dtype, device=device)
+
     def pack(self, dense: Tensor) -> Tensor:
         return dense
 
@@ -47,7 +51,7 @@ class Weight:
     def fill_randomly(self, generator: torch.Generator) -> None:
         """Values that keep activations near 1: matrices scaled by their width, and vectors around 1."""
         mean, spread = (0.0, self.shape[-1] ** -0.5) if len(self.shape) > 1 else (1.0, 0.2)
-        dense = torch.empty(self.shape, dtype=self.dtype, device=generator.device)
+        dense = self.layout.staging(self.shape, self.dtype, generator.device)
         self.fill(dense.normal_(mean, spread, generator=generator))
 
     def dense(self) -> Tensor:

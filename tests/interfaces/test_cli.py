@@ -135,6 +135,15 @@ def test_chat_remembers_until_it_is_cleared(polyport, checkpoints, monkeypatch):
     assert plain[1:] == ["system:S user:one assistant:aaaaaa user:two assistant:", "system:S user:three assistant:"]
 
 
+@pytest.mark.parametrize(
+    ("config", "flags", "greedy"), [({}, (), True), ({"do_sample": True}, (), False), ({}, ("--top-p", 1), False)]
+)
+def test_chat_is_greedy_unless_someone_asks_for_sampling(polyport, checkpoints, tmp_path, config, flags, greedy):
+    folder = checkpoints.edited(tmp_path, file="generation_config.json", **config)
+    command = ("chat", folder, "--prompt", "a", "--max-tokens", 20, "--ignore-eos", "--device", "cpu")
+    assert (polyport(*command, *flags) == polyport(*command, "--temperature", 0)) == greedy
+
+
 def test_a_model_cannot_steer_the_terminal(polyport, checkpoints):
     with LLM(checkpoints.folder(), device="cpu") as llm:
         [escape] = llm.get_tokenizer().encode("\x1b")

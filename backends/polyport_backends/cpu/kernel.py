@@ -1,7 +1,7 @@
 """What the CPU kernels share on the Python side."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -9,8 +9,9 @@ from torch import Tensor
 from polyport.platform import Platform
 from polyport.registry.kernel import Kernel, Ops
 from polyport_backends.cpu.vectors import BFLOAT16, FEATURES, FLOAT16, FLOAT32
+from polyport_platforms.cpu import CpuPlatform
 from polyport_platforms.cpu.native import Task
-from polyport_platforms.cpu.team import NATIVE_CALLS, Team
+from polyport_platforms.cpu.team import NATIVE_CALLS
 
 _ELEMENTS = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: FLOAT32}
 
@@ -20,7 +21,7 @@ class NativeKernel(Kernel):
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
         super().__init__(ops, platform)
-        self.team: Team = platform.team  # type: ignore[attr-defined]  # promised by the feature native_calls
+        self.team = cast(CpuPlatform, platform).team  # promised by the feature native_calls
         self.dtype = next(op for op in ops if op).dtype
 
     @classmethod

@@ -1,7 +1,7 @@
 """Linear layers on packed weights, with the norm before them and the activation or residual after."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -34,6 +34,7 @@ from polyport_backends.cpu.vectors import (
     store,
     store_until,
 )
+from polyport_platforms.cpu import CpuPlatform
 from polyport_platforms.cpu.native import inlined
 
 _ROWS_PER_ARRANGING_TASK = 8
@@ -121,7 +122,7 @@ def _multiply_panel(arguments: Address, task: int, scratch: Address, like: Addre
 class _PackedKernel(NativeKernel):
     @classmethod
     def matrix_layout(cls, op: Op, platform: Platform) -> Panels:
-        return Panels()
+        return Panels(cast(CpuPlatform, platform).arena)
 
 
 class Product(_PackedKernel):

@@ -4,7 +4,8 @@ The left operand is in 32-bit words. Where the CPU has bfloat16 dot products and
 a pair of neighbours along the depth. Otherwise it is one float32.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ from polyport_backends.cpu.vectors import (
     emit_prefetch,
     spread,
 )
+from polyport_platforms.cpu.arena import Arena, mapped
 from polyport_platforms.cpu.native import I32, I64, Pointer, call_external, inlined, instruction, outlined
 
 PANEL = 2 * LANES
@@ -45,12 +47,18 @@ _PREFETCH_BYTES = 4096
 class Panels(WeightLayout):
     """[panel, depth / group, 32 rows of the weight, group], padded with zeros. bfloat16 is grouped in pairs."""
 
+    arena: Arena = field(compare=False, repr=False)
+
+    def staging(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.from_numpy(mapped(math.prod(shape) * dtype.itemsize)).view(dtype).view(shape)
+
     def pack(self, dense: Tensor) -> Tensor:
         group = 2 if dense.dtype == torch.bfloat16 else 1
         padding = (0, -dense.shape[1] % group, 0, -dense.shape[0] % PANEL)
         padded = functional.pad(dense, padding) if any(padding) else dense
         words = padded.view(torch.int32) if group == 2 else padded
-        return words.unflatten(0, (-1, PANEL)).transpose(1, 2).contiguous().unsqueeze(3).view(dense.dtype)
+        panels = words.unflatten(0, (-1, PANEL)).transpose(1, 2)
+        return self.arena.empty(panels.shape, panels.dtype).copy_(panels).unsqueeze(3).view(dense.dtype)
 
     def unpack(self, packed: Tensor, shape: Shape) -> Tensor:
         return packed.transpose(1, 2).flatten(2).flatten(0, 1)[: shape[0], : shape[1]]
@@ -127,6 +135,8 @@ def _emit_tile(
     words_per_step = 1 if left.element == BFLOAT16 else group
     step_bytes = PANEL * group * panel.element.bitwidth // 8
     words = builder.bitcast(left.value, I32.as_pointer())
+    # So few rows are the only ones, and weights that are read once should not evict everything else.
+    locality = 0 if 2 * rows < TILE_ROWS else 2
     vectors = 2 if 2 * rows <= _ACCUMULATORS else 1
     for first in range(0, PANEL, vectors * LANES):
         places = [[I64(row * PANEL + first + each * LANES) for each in range(vectors)] for row in range(rows)]
@@ -143,7 +153,7 @@ def _emit_tile(
             if strides[1] == 1 and first == 0:
                 line = builder.gep(upcoming, [builder.mul(loop.index, upcoming_step)])
                 for offset in range(0, step_bytes, 64):
-                    emit_prefetch(builder, builder.gep(line, [I64(offset)]), locality=2)
+                    emit_prefetch(builder, builder.gep(line, [I64(offset)]), locality=locality)
             each_word = [
                 [builder.gep(own_words, [I64(row * strides[0] + each * strides[1])]) for each in range(words_per_step)]
                 for row in range(rows)

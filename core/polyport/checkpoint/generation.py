@@ -27,10 +27,11 @@ _UNSUPPORTED = {
 class GenerationDefaults:
     end_ids: frozenset[int]
     settings: dict[str, Any]
+    """Only those that the model gives."""
 
     def complete(self, params: SamplingParams) -> SamplingParams:
         """A checked copy, with the model's value wherever the user gave none."""
-        missing = {name: value for name, value in self.settings.items() if getattr(params, name) is None}
+        missing = {name: value for name, value in (_PLAIN | self.settings).items() if getattr(params, name) is None}
         if "max_tokens" in missing:
             missing["max_tokens"] = max(missing["max_tokens"], params.min_tokens)
         return replace(params, **missing)
@@ -43,7 +44,7 @@ def read_generation_defaults(files: ModelFiles, config: Any, tokenizer: Any, sam
     end_ids = [*(listed if isinstance(listed, list) else [listed]), tokenizer and tokenizer.eos_token_id]
     if not all(each is None or is_integer(each) for each in end_ids):
         raise CheckpointError(f"eos_token_id of {files.name} must be token ids, not {listed!r}")
-    settings = _PLAIN | (_read_settings(data) if sampling else {})
+    settings = _read_settings(data) if sampling else {}
     return GenerationDefaults(frozenset(each for each in end_ids if each is not None), settings)
 
 
@@ -56,8 +57,8 @@ def _read_settings(data: dict[str, Any]) -> dict[str, Any]:
             )
     named = {name: data.get(name) for name in _PLAIN} | {"max_tokens": data.get("max_new_tokens")}
     settings = {name: value for name, value in named.items() if value is not None}
-    if data.get("do_sample") is False:
-        settings["temperature"] = 0.0
+    if data.get("do_sample") is not None:
+        settings["temperature"] = settings.get("temperature", 1.0) if data["do_sample"] else 0.0
     with reporting(f"{_FILE} is not valid"):
         SamplingParams(**settings)
     return settings

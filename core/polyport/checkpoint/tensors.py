@@ -59,7 +59,7 @@ class StoredTensors:
             raise CheckpointError(f"the checkpoint lacks the weight {', '.join(missing[:3])}{more}")
 
     def stack(self, weight: Weight, device: torch.device) -> Tensor:
-        dense = torch.empty(weight.shape, dtype=weight.dtype, device=device)
+        dense = weight.layout.staging(weight.shape, weight.dtype, device)
         for name, part in zip(weight.sources, dense.split_with_sizes(list(weight.sources.values())), strict=True):
             part.copy_(self.read(name))
         return dense

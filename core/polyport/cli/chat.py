@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import closing, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from polyport.llm import LLM
 
 Messages = list[dict[str, str]]
+_ASKS_FOR_SAMPLING = {"temperature", "top_k", "top_p", "min_p", "seed"}
+"""Where neither the user nor the model sets one of these, chat is greedy, as transformers is."""
 
 
 @with_flags
@@ -34,6 +37,8 @@ def chat(
         raise RequestError("the prompt is empty")
     opening = [] if system is None else [{"role": "system", "content": system}]
     with polyport.LLM(model, **{"max_num_seqs": 1} | engine) as llm:
+        if not (sampling | llm.defaults.settings).keys() & _ASKS_FOR_SAMPLING:
+            params = replace(params, temperature=0)
         if prompt is None:
             _converse(llm, opening, params)
         else:

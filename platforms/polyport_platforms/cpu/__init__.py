@@ -19,6 +19,7 @@ from polyport.errors import DeviceError
 from polyport.kv_cache import CacheFormat
 from polyport.platform import Platform
 from polyport.registry.rules import Rule
+from polyport_platforms.cpu.arena import Arena
 
 if TYPE_CHECKING:
     from polyport_platforms.cpu.team import Team
@@ -44,6 +45,7 @@ class CpuPlatform(Platform):
             raise DeviceError(f"there is no cpu:{index}: all the cores are one device")
         self.device = torch.device("cpu")
         self.parallelism = usable_cores()
+        self.arena = Arena()
         self.features = frozenset({"native_calls", "amx"} if tiles_granted() else {"native_calls"})
 
     @cached_property
@@ -74,6 +76,7 @@ class CpuPlatform(Platform):
 
     def close(self) -> None:
         vars(self).pop("team", None)
+        self.arena = Arena()
 
 
 _NOTABLE_FEATURES = ("avx2", "avx512f", "avx512bf16", "amx-bf16", "neon", "sve", "bf16")

@@ -13,6 +13,7 @@ from numba import types
 from torch import Tensor
 
 from polyport_platforms.cpu import workers
+from polyport_platforms.cpu.arena import mapped
 from polyport_platforms.cpu.native import compile_function
 
 NATIVE_CALLS = "native_calls"
@@ -27,9 +28,10 @@ class Team:
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self._control = torch.zeros(workers.CONTROL_WORDS, dtype=torch.int64).numpy()
+        # Not tensors: a helper thread that freed one while Python exits would abort the process.
+        self._control = mapped(8 * workers.CONTROL_WORDS).view(np.int64)
         self._control[[workers.THREADS, workers.ASLEEP]] = threads, threads - 1
-        self._scratch = torch.zeros(threads, SCRATCH_FLOATS)
+        self._scratch = mapped(4 * threads * SCRATCH_FLOATS).reshape(threads, -1)
         self._counters = torch.empty(0, dtype=torch.int64)
         self._lead = partial(_compile(workers.lead, 5), self._control.ctypes.data)
         self._busy = threading.Lock()
@@ -78,7 +80,7 @@ class Team:
                 for alarm in self._alarms:
                     alarm.set()
             address = np.frombuffer(calls, np.uint8).ctypes.data
-            self._lead(address, count, self._counters.data_ptr(), self._scratch.data_ptr())
+            self._lead(address, count, self._counters.data_ptr(), self._scratch.ctypes.data)
 
 
 def _compile(function: Callable[..., None], parameters: int) -> Any:
@@ -87,9 +89,14 @@ def _compile(function: Callable[..., None], parameters: int) -> Any:
 
 
 def _help(
-    assist: Any, control: np.ndarray, thread: int, scratch: Tensor, alarm: threading.Event, disbanded: threading.Event
+    assist: Any,
+    control: np.ndarray,
+    thread: int,
+    scratch: np.ndarray,
+    alarm: threading.Event,
+    disbanded: threading.Event,
 ) -> None:
-    addresses = control.ctypes.data, thread, scratch.data_ptr()
+    addresses = control.ctypes.data, thread, scratch.ctypes.data
     while alarm.wait() and not disbanded.is_set():
         alarm.clear()
         assist(*addresses)
