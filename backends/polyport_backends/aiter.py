@@ -11,9 +11,9 @@ from torch import Tensor
 from polyport.batch import Batch, RowKind
 from polyport.ops import Add, Attention, CacheWrite, HeadNorm, Keep, Norm, PagedAttention, Step, Tensors
 from polyport.platform import Platform
-from polyport.registry.kernel import Claim, Ops, Steps
+from polyport.registry.kernel import Claim, Limits, Ops, Steps
 from polyport.registry.rules import ALL_ROWS
-from polyport_backends.per_token import Limits, PerToken, RmsNorm, SlotWrite, TableRope
+from polyport_backends.per_token import PerToken, RmsNorm, SlotWrite, TableRope
 from polyport_backends.varlen import HALF_TYPES, Lengths, VarlenAttention
 
 _ATTENTION_LIMITS: Limits = {"dtype": HALF_TYPES, "head_dim": range(8, 257, 8)}

@@ -10,9 +10,9 @@ from torch import Tensor
 from polyport.batch import RowKind
 from polyport.ops import Attention, PagedAttention, Step
 from polyport.platform import Platform
-from polyport.registry.kernel import Claim, Ops
+from polyport.registry.kernel import Claim, Ops, unless_in
 from polyport_backends.nvidia import FlashAttention, capability, unless_chip_in
-from polyport_backends.varlen import Lengths, unless_in
+from polyport_backends.varlen import Lengths
 
 try:
     from flash_attn_config import CONFIG  # type: ignore[import-not-found]

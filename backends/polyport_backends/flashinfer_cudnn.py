@@ -12,9 +12,9 @@ from torch import Tensor
 from polyport.batch import Batch
 from polyport.ops import Attention, Tensors
 from polyport.platform import Platform
-from polyport.registry.kernel import Claim, Kernel, Ops, Steps
+from polyport.registry.kernel import Claim, Kernel, Ops, Steps, unless_in
 from polyport_backends.nvidia import unless_chip_in
-from polyport_backends.varlen import HALF_TYPES, unless_in
+from polyport_backends.varlen import HALF_TYPES
 
 import_module("cudnn")  # without it FlashInfer turns to downloaded kernels, with other limits
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from polyport.batch import RowKind
 from polyport.ops import Attention, HeadNorm, PagedAttention, Rope, Step, Tensors
 from polyport.platform import Platform
-from polyport.registry.kernel import Claim, Ops
-from polyport_backends.per_token import Limits, RmsNorm, SlotWrite, TableRope
+from polyport.registry.kernel import Claim, Limits, Ops
+from polyport_backends.per_token import RmsNorm, SlotWrite, TableRope
 from polyport_backends.varlen import HALF_TYPES, Lengths, VarlenAttention
 
 _OPTIONS = ("causal", "window", "softcap", "sinks", "alibi_slopes", "sqrt_alibi")

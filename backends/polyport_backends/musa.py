@@ -8,8 +8,7 @@ from torch import Tensor
 
 from polyport.ops import Attention, PagedAttention, Step
 from polyport.platform import Platform
-from polyport.registry.kernel import Claim, Ops
-from polyport_backends.per_token import Limits
+from polyport.registry.kernel import Claim, Limits, Ops
 from polyport_backends.varlen import HALF_TYPES, Lengths, VarlenAttention
 
 _OPTIONS = ("causal", "window", "softcap", "sinks")

@@ -1,7 +1,6 @@
 """What the adapters of vLLM-style libraries share: rope from a table, the cache write by slot, and RMS norm."""
 
-from collections.abc import Collection, Iterator
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -9,11 +8,8 @@ from torch import Tensor
 from polyport.batch import Batch
 from polyport.ops import CacheWrite, HeadNorm, Norm, Rope, Tensors
 from polyport.platform import Platform
-from polyport.registry.kernel import DEVICE_GRAPH, Claim, Kernel, Ops, Steps
-from polyport_backends.varlen import unless_in
+from polyport.registry.kernel import DEVICE_GRAPH, Claim, Kernel, Limits, Ops, Steps
 
-Limits = dict[str, Collection[Any]]
-"""The allowed values of spec fields."""
 WHOLE_VECTORS = range(8, 2**16 + 1, 8)
 """Widths that 16-byte loads cover exactly."""
 
@@ -24,14 +20,7 @@ def _with_adjacent_heads(x: Tensor) -> Tensor:
 
 
 class PerToken(Kernel):
-    """One op, with limits on the values of its fields."""
-
     recorded_by = frozenset({DEVICE_GRAPH})
-    limits: ClassVar[Limits] = {}
-
-    @classmethod
-    def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
-        return (reason for field, allowed in cls.limits.items() for reason in unless_in(ops[-1], field, allowed))
 
 
 class TableRope(PerToken):

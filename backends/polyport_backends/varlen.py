@@ -1,29 +1,18 @@
 """What the adapters of FlashAttention-style libraries share: one call over cumulative lengths, paged or not."""
 
-from collections.abc import Collection, Iterator
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from polyport.batch import Batch, RowKind
-from polyport.ops import Op, Step, Tensors
+from polyport.ops import Step, Tensors
 from polyport.platform import Platform
-from polyport.registry.kernel import DEVICE_GRAPH, Kernel, Ops, Steps
+from polyport.registry.kernel import DEVICE_GRAPH, Kernel, Limits, Ops, Steps
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
-
-
-def unless_in(op: Op, field: str, allowed: Collection[Any]) -> Iterator[str]:
-    """An objection to a field's value, if the op has that field."""
-    if hasattr(op, field) and getattr(op, field) not in allowed:
-        if isinstance(allowed, range):
-            choices = f"a multiple of {allowed.step} up to {allowed[-1]}"
-        else:
-            choices = " or ".join(str(each).removeprefix("torch.") for each in allowed)
-        yield f"needs {field} to be {choices}"
 
 
 class Lengths:
@@ -55,8 +44,7 @@ class VarlenAttention(Kernel):
     """A subclass claims `Attention` or `PagedAttention`, states its limits, and makes the call in `attend`."""
 
     recorded_by = frozenset({DEVICE_GRAPH})
-    limits: ClassVar[dict[str, Collection[Any]]] = {"dtype": HALF_TYPES}
-    """The allowed values of spec fields."""
+    limits: ClassVar[Limits] = {"dtype": HALF_TYPES}
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
         super().__init__(ops, platform)
@@ -65,11 +53,6 @@ class VarlenAttention(Kernel):
         """FlashAttention's `window_size`."""
         slopes = self.op.alibi_slopes
         self.slopes = torch.tensor(slopes, dtype=torch.float32, device=platform.device) if slopes else None
-
-    @classmethod
-    def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
-        for field, allowed in cls.limits.items():
-            yield from unless_in(ops[0], field, allowed)
 
     def plan(self, batch: Batch) -> Lengths:
         return Lengths(batch, getattr(self.op, "page_size", 0))

@@ -10,8 +10,8 @@ from vllm_xpu_kernels import flash_attn_interface
 from polyport.batch import RowKind
 from polyport.errors import BindingError
 from polyport.ops import Attention, CacheWrite, HeadNorm, PagedAttention, Step, Tensors
-from polyport.registry.kernel import Claim
-from polyport_backends.per_token import Limits, RmsNorm, SlotWrite, TableRope
+from polyport.registry.kernel import Claim, Limits
+from polyport_backends.per_token import RmsNorm, SlotWrite, TableRope
 from polyport_backends.varlen import HALF_TYPES, Lengths, VarlenAttention
 
 if not flash_attn_interface.FA2_AVAILABLE:  # the module imports even when its extension does not

@@ -99,6 +99,10 @@ class Platform(ABC):
         """A context in which kernels launch on this device."""
         return nullcontext()
 
+    def between_kernels(self) -> AbstractContextManager[object]:
+        """A context for the engine's own small torch calls within a step."""
+        return nullcontext()
+
     def fence(self) -> Fence:
         """Mark the end of the work queued so far."""
         return _PassedFence()

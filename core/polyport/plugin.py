@@ -12,13 +12,13 @@ from polyport.layers.model import Model
 from polyport.platform import Fence, Platform
 from polyport.recording import Recorder
 from polyport.registry.backend import Backend
-from polyport.registry.kernel import DEVICE_GRAPH, Claim, Kernel, Ops, Steps
+from polyport.registry.kernel import DEVICE_GRAPH, Claim, Kernel, Limits, Ops, Steps
 from polyport.registry.plugins import API_VERSION
 from polyport.registry.rules import ALL_ROWS, Rule
 from polyport.weights import WeightLayout
 
 __all__ = [
     "ALL_ROWS", "API_VERSION", "DEVICE_GRAPH", "Backend", "Batch", "Blocks", "CacheFormat", "Chain", "Claim",
-    "CustomLayout", "DeviceError", "Fence", "KVCache", "Kernel", "Model", "Ops", "Platform", "Recorder", "RowKind",
-    "Rule", "Steps", "WeightLayout",
+    "CustomLayout", "DeviceError", "Fence", "KVCache", "Kernel", "Limits", "Model", "Ops", "Platform", "Recorder",
+    "RowKind", "Rule", "Steps", "WeightLayout",
 ]  # fmt: skip

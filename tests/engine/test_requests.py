@@ -51,7 +51,7 @@ def test_penalties_and_biases_survive_preemption(checkpoints):
         return logits - 0.4 * counts - 0.9 * (counts > 0)
 
     params = replace(GREEDY, max_tokens=40, logit_bias={5: 6, 9: 5.5}, frequency_penalty=0.4, presence_penalty=0.9)
-    prompts = [random_tokens(10, seed) for seed in range(3)]
+    prompts = [random_tokens(8 + 3 * seed, seed) for seed in range(3)]
     with LLM(checkpoints.folder(), kv_cache_memory_bytes=6 * 8192, max_num_seqs=4) as llm:
         results = llm.generate(as_prompts(*prompts), replace(params, logprobs=1, prompt_logprobs=1))
         assert llm.engine.scheduler.preemptions

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from polyport import LLM, PolyportError, SamplingParams
-from polyport.ops import Add, Keep, Linear, Norm
+from polyport.ops import Add, Attention, Keep, Linear, Norm
 from polyport.plugin import Chain, Claim, RowKind, Rule
 from polyport.registry.binding import bind
+from polyport.registry.discovery import open_platform
 from polyport.registry.probe import Prober
 from polyport.registry.report import explain, report
 from support import toy_kernels as toys
@@ -101,6 +102,13 @@ def test_a_fall_back_is_announced_only_on_an_accelerator_and_unasked(monkeypatch
     assert not caplog.text
     bound(block(), plain=toys.Honest)
     assert "The slow reference runs add, linear." in caplog.text
+
+
+def test_a_backend_that_no_rule_names_is_imported_only_if_something_is_left():
+    cpu = open_platform("cpu")
+    assert bind([block()], cpu).catalogue.unneeded == ["sdpa"]
+    wide = Chain(toys.step(Attention(**F32, heads=1, kv_heads=1, head_dim=512, scale=1.0)))
+    assert report(bind([wide], cpu))["bindings"][0]["backend"] == "sdpa"
 
 
 def test_fastest_times_the_survivors_and_remembers(monkeypatch, tmp_path):

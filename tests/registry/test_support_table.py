@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from standins import amx, ascend, iluvatar, musa, nvidia, rocm, xpu
-from support.platforms import InterpretedPlatform
 
 from polyport.conformance.kit import cases_of, support_table, supported
 from polyport.registry.discovery import find_backends, open_platform
 from polyport_backends.cpu.tiles import HAS_PAIR_PRODUCTS
+from standins import amx, ascend, iluvatar, musa, nvidia, rocm, xpu
+from support.platforms import InterpretedPlatform
 
 PAGE = Path(__file__).parents[2] / "docs/support.md"
 MARKER = "<!-- The tables below are generated. -->\n"

@@ -1,12 +1,13 @@
 """The CPU backend's linear layers and prompt attention, with Intel's AMX tiles doing the bfloat16 products."""
 
 from collections.abc import Iterator
+from typing import ClassVar
 
 import torch
 
 from polyport.batch import RowKind
 from polyport.platform import Platform
-from polyport.registry.kernel import Kernel, Ops
+from polyport.registry.kernel import Kernel, Limits, Ops
 from polyport.registry.rules import ALL_ROWS
 from polyport_backends.amx.tiles import BLOCK, multiply, multiply_transposed
 from polyport_backends.cpu import prefill, products
@@ -25,11 +26,11 @@ def _attend_on_tiles(arguments: Address, task: int, scratch: Address, like: Addr
 
 
 class _OnTiles(Kernel):
+    limits: ClassVar[Limits] = {"dtype": (torch.bfloat16,)}
+
     @classmethod
     def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
         yield from super().objections(ops, platform)
-        if any(op and op.dtype != torch.bfloat16 for op in ops):
-            yield "needs dtype to be bfloat16"
         if not HAS_PAIR_PRODUCTS:
             yield "needs AVX-512 BF16 for the edges that do not fill a tile"
 

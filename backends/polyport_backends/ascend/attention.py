@@ -1,6 +1,6 @@
 """Attention and the cache write on A2, A3 and A5. The operators take lengths as lists on the host."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from polyport.batch import Batch, RowKind
 from polyport.ops import Attention, CacheWrite, PagedAttention, Tensors
 from polyport.platform import Platform
-from polyport.registry.kernel import Claim, Ops, Steps
+from polyport.registry.kernel import Claim, Limits, Ops, Steps
 from polyport_backends.ascend.kernel import AscendKernel, future_mask, real_runs
 from polyport_backends.varlen import HALF_TYPES
 from polyport_platforms.npu import Chip
@@ -47,7 +47,7 @@ class FusedAttention(AscendKernel):
 
     claims = (Claim(PagedAttention, "causal", "sinks", "page_size"),)
     chips = _CHIPS
-    limits: ClassVar[dict[str, Collection[Any]]] = {
+    limits: ClassVar[Limits] = {
         "dtype": HALF_TYPES,
         "head_dim": (64, 128, 256),
         "page_size": (128,),
@@ -141,7 +141,7 @@ class DenseAttention(AscendKernel):
 
     claims = (Claim(Attention, "causal", "window"),)
     chips = _CHIPS
-    limits: ClassVar[dict[str, Collection[Any]]] = {"head_dim": range(1, 769), "heads": range(1, 257)}
+    limits: ClassVar[Limits] = {"head_dim": range(1, 769), "heads": range(1, 257)}
     recorded_by = frozenset()
 
     def __init__(self, ops: Ops, platform: Platform) -> None:

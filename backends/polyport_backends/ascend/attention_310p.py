@@ -1,6 +1,6 @@
 """Attention and the cache write on the 310P, through the operators of Huawei's ATB library. They write into `out`."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -12,7 +12,7 @@ from polyport.batch import Batch, RowKind
 from polyport.kv_cache import CustomLayout
 from polyport.ops import Attention, CacheOp, CacheWrite, PagedAttention, Step, Tensors
 from polyport.platform import Platform
-from polyport.registry.kernel import Claim, Ops, Steps
+from polyport.registry.kernel import Claim, Limits, Ops, Steps
 from polyport_backends.ascend.kernel import MASK_SIZE, AscendKernel, future_mask
 from polyport_platforms.npu import Chip
 
@@ -39,7 +39,7 @@ NZ = TiledLayout("NZ")
 class _Cached310P(AscendKernel):
     chips = (Chip.P310,)
     custom_layouts = (NZ,)
-    limits: ClassVar[dict[str, Collection[Any]]] = {
+    limits: ClassVar[Limits] = {
         "layout": (NZ,),
         "page_size": (64, 128),
         "head_dim": range(_TILE, 257, _TILE),
@@ -125,7 +125,7 @@ class Dense310P(AscendKernel):
     claims = (Claim(Attention, "causal"),)
     chips = (Chip.P310,)
     kinds = RowKind.FRESH
-    limits: ClassVar[dict[str, Collection[Any]]] = {"head_dim": range(1, 129)}
+    limits: ClassVar[Limits] = {"head_dim": range(1, 129)}
     recorded_by = frozenset()
 
     def __init__(self, ops: Ops, platform: Platform) -> None:

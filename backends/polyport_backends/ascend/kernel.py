@@ -1,6 +1,6 @@
 """What the Ascend kernels share."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from itertools import groupby
 from typing import Any, ClassVar, cast
 
@@ -9,8 +9,7 @@ from torch import Tensor
 
 from polyport.batch import Batch
 from polyport.platform import Platform
-from polyport.registry.kernel import DEVICE_GRAPH, Kernel, Ops
-from polyport_backends.varlen import unless_in
+from polyport.registry.kernel import DEVICE_GRAPH, Kernel, Ops, unless_in
 from polyport_platforms.npu import Chip, NpuPlatform
 
 MASK_SIZE = 2048
@@ -21,8 +20,6 @@ class AscendKernel(Kernel):
     platform: NpuPlatform
     recorded_by = frozenset({DEVICE_GRAPH})
     chips: ClassVar[tuple[Chip, ...]] = tuple(Chip)
-    limits: ClassVar[dict[str, Collection[Any]]] = {}
-    """The allowed values of its last op's fields."""
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
         super().__init__(ops, platform)
@@ -34,8 +31,9 @@ class AscendKernel(Kernel):
         if chip not in cls.chips:
             yield f"is only for {', '.join(each.value for each in cls.chips)}"
             return
-        for field, allowed in {"dtype": platform.dtypes, **cls.limits}.items():
-            yield from unless_in(ops[-1], field, allowed)
+        yield from super().objections(ops, platform)
+        if "dtype" not in cls.limits:
+            yield from unless_in(ops[-1], "dtype", platform.dtypes)
         yield from cls.further_objections(ops[-1], chip)
 
     @classmethod

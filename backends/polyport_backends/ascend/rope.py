@@ -1,7 +1,7 @@
 """Rotary embedding. No one operator serves every chip and style."""
 
-from collections.abc import Collection, Iterator
-from typing import Any, ClassVar
+from collections.abc import Iterator
+from typing import ClassVar
 
 import torch
 import torch_npu
@@ -10,7 +10,7 @@ from torch import Tensor
 from polyport.batch import Batch
 from polyport.ops import Rope, Tensors
 from polyport.platform import Platform
-from polyport.registry.kernel import Claim, Ops, Steps
+from polyport.registry.kernel import Claim, Limits, Ops, Steps
 from polyport_backends.ascend.kernel import AscendKernel
 from polyport_platforms.npu import Chip
 
@@ -33,7 +33,7 @@ class _FromTable(AscendKernel):
 class TableRope(_FromTable):
     claims = (_ANY_STYLE,)
     chips = (Chip.A2, Chip.A3)
-    limits: ClassVar[dict[str, Collection[Any]]] = {
+    limits: ClassVar[Limits] = {
         "head_dim": _ALIGNED,
         "sections": (None, (16, 24, 24), (24, 20, 20), (8, 12, 12)),
     }
@@ -61,7 +61,7 @@ class TableRope(_FromTable):
 class Rope310P(_FromTable):
     claims = (Claim(Rope, "interleaved", "scaling"),)
     chips = (Chip.P310,)
-    limits: ClassVar[dict[str, Collection[Any]]] = {"head_dim": _ALIGNED}
+    limits: ClassVar[Limits] = {"head_dim": _ALIGNED}
 
     def run(self, plan: Tensor, steps: Steps, *tensors: Tensor) -> Tensors:
         op, (q, k) = self.op, (x.contiguous() for x in tensors[:2])

@@ -26,6 +26,7 @@ class NativeKernel(Kernel):
 
     @classmethod
     def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
+        yield from super().objections(ops, platform)
         if "+sse2" in FEATURES and "+f16c" not in FEATURES and any(op and op.dtype == torch.float16 for op in ops):
             yield "this CPU cannot convert float16"
 

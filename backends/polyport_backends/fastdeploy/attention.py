@@ -12,9 +12,9 @@ from torch import Tensor
 from polyport.batch import Batch, RowKind
 from polyport.ops import Attention, CacheWrite, PagedAttention, Rope, SplitHeads, Step, Tensors
 from polyport.platform import Platform
-from polyport.registry.kernel import Claim, Kernel, Ops, Steps
+from polyport.registry.kernel import Claim, Kernel, Ops, Steps, unless_in
 from polyport_backends.fastdeploy.bridge import Bridge
-from polyport_backends.varlen import HALF_TYPES, Lengths, VarlenAttention, unless_in
+from polyport_backends.varlen import HALF_TYPES, Lengths, VarlenAttention
 
 _LIMITS = {"dtype": HALF_TYPES, "head_dim": (64, 96, 128, 160, 192, 256), "layout": ("HND",)}
 _BEFORE_ATTENTION = (

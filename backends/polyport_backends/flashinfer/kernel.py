@@ -1,15 +1,17 @@
 """What all of FlashInfer's kernels share. They read strides, so the cache's NHD views serve both layouts."""
 
 from collections.abc import Iterator
+from typing import ClassVar
 
 from polyport.platform import Platform
-from polyport.registry.kernel import DEVICE_GRAPH, Kernel, Ops
+from polyport.registry.kernel import DEVICE_GRAPH, Kernel, Limits, Ops
 from polyport_backends.nvidia import unless_chip_in
-from polyport_backends.varlen import HALF_TYPES, unless_in
+from polyport_backends.varlen import HALF_TYPES
 
 
 class FlashInferKernel(Kernel):
     recorded_by = frozenset({DEVICE_GRAPH})
+    limits: ClassVar[Limits] = {"dtype": HALF_TYPES, "head_dim": (64, 128, 256)}
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
         super().__init__(ops, platform)
@@ -18,5 +20,4 @@ class FlashInferKernel(Kernel):
     @classmethod
     def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
         yield from unless_chip_in(platform, range(8, 13))
-        yield from unless_in(ops[0], "dtype", HALF_TYPES)
-        yield from unless_in(ops[0], "head_dim", (64, 128, 256))
+        yield from super().objections(ops, platform)

@@ -11,7 +11,6 @@ from polyport.ops import CacheWrite, HeadNorm, Norm, Rope, Tensors
 from polyport.platform import Platform
 from polyport.registry.kernel import Claim, Ops, Steps
 from polyport_backends.flashinfer.kernel import FlashInferKernel
-from polyport_backends.varlen import unless_in
 
 _CHANNELS_PER_THREAD = 8
 _MOST_THREADS = 1024
@@ -71,11 +70,7 @@ class Rotate(FlashInferKernel):
 
 class RmsNorm(FlashInferKernel):
     claims = (Claim(Norm, "offset"),)
-
-    @classmethod
-    def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
-        yield from super().objections(ops, platform)
-        yield from unless_in(ops[0], "offset", (0, 1))
+    limits = FlashInferKernel.limits | {"offset": (0, 1)}
 
     def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
         norm = gemma_rmsnorm if self.op.offset else rmsnorm

@@ -9,7 +9,7 @@ from polyport.fields import is_integer
 from polyport.sampling_params import SamplingParams
 
 _FILE = "generation_config.json"
-_PLAIN = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+_PLAIN: dict[str, Any] = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 # Settings that change what transformers generates and that we lack, each with the value that switches it off.
 _UNSUPPORTED = {
     "num_beams": 1,

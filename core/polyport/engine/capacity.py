@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 SCORED_ROWS_AT_ONCE = 128
 """Prompt rows whose logits exist at the same time."""
 _LOGIT_COPIES = 8
-"""Penalties and log-probabilities make passing copies."""
+"""Log-probabilities make passing copies."""
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ class PendingLogprobs:
         best = logprobs.topk(max(rivals))
         self._ids = to_host(torch.cat([tokens[:, None], best.indices], 1))
         self._values = to_host(torch.cat([actual, best.values], 1))
-        self._ranks = to_host((logprobs > actual).sum(1) + 1)
+        self._ranks = to_host((logprobs > actual).sum(1, dtype=torch.int32) + 1)
 
     def read(self) -> list[TokenLogprobs]:
         rows = zip(self._ids.tolist(), self._values.tolist(), self._ranks.tolist(), self._rivals, strict=True)

@@ -11,8 +11,6 @@ from polyport.engine.answer import Answer
 from polyport.platform import Platform
 from polyport.sampling_params import SamplingParams
 
-_IN_PROMPT, _IN_ANSWER = 1, 2
-
 
 def adjusts_logits(params: SamplingParams) -> bool:
     return bool(_penalises(params) or params.logit_bias or params.min_tokens)
@@ -23,51 +21,61 @@ def _penalises(params: SamplingParams) -> bool:
 
 
 class Penalties:
-    """Token counts live on the device, because the host has not yet seen each answer's latest token."""
+    """Each penalised sequence's tokens are kept on the device, because the host has not yet seen the latest."""
 
-    def __init__(self, platform: Platform, seats: int, vocabulary: int) -> None:
-        self._platform, self._shape = platform, (seats, vocabulary)
+    def __init__(self, platform: Platform, seats: int, max_len: int) -> None:
+        self._platform, self._shape = platform, (seats, max_len)
 
     @cached_property
-    def _seen(self) -> Tensor:
-        """For each seat and token: 1 if the prompt has it, plus 2 for each time that the answer does."""
+    def _history(self) -> Tensor:
         return torch.empty(self._shape, dtype=torch.int32, device=self._platform.device)
 
     def admit(self, answer: Answer) -> None:
         if _penalises(answer.params):
-            seen = _IN_ANSWER * np.bincount(np.array(answer.output.token_ids, np.int64), minlength=self._shape[1])
-            seen[answer.request.prompt_token_ids] |= _IN_PROMPT
-            self._seen[answer.seat] = self._platform.upload(seen.astype(np.int32))
+            self._history[answer.seat, : len(answer.tokens)] = self._platform.upload(np.array(answer.tokens, np.int32))
 
     def apply(self, logits: Tensor, answers: Sequence[Answer]) -> None:
         """In place: biases, then penalties."""
-        biases = [(row, *bias) for row, answer in enumerate(answers) for bias in self._biases(answer)]
+        biases = [(row, *bias) for row, answer in enumerate(answers) for bias in _biases(answer, logits.shape[1])]
         if biases:
             where = self._platform.upload(np.array([bias[:2] for bias in biases], np.int64))
             logits[tuple(where.T)] += self._platform.upload(np.array([bias[2] for bias in biases], np.float32))
-        if found := self._penalised(answers):
-            rows, seats, params = found
-            strengths = [(each.repetition_penalty, each.frequency_penalty, each.presence_penalty) for each in params]
-            repetition, frequency, presence = self._platform.upload(np.array(strengths, np.float32)).T[:, :, None]
-            seen, own = self._seen[seats], logits[rows]
-            own = torch.where(seen > 0, torch.where(own > 0, own / repetition, own * repetition), own)
-            counts = seen // _IN_ANSWER
-            logits[rows] = own - frequency * counts - presence * (counts > 0)
+        if own := _penalised(answers):
+            self._penalise(logits, own)
 
-    def count(self, tokens: Tensor, answers: Sequence[Answer]) -> None:
-        if found := self._penalised(answers):
-            rows, seats, _ = found
-            self._seen[seats, tokens[rows]] += _IN_ANSWER
+    def remember(self, tokens: Tensor, answers: Sequence[Answer]) -> None:
+        if own := _penalised(answers):
+            rows, seats, _, lengths = self._places(own)
+            self._history[seats, lengths] = tokens[rows].int()
 
-    def _penalised(self, answers: Sequence[Answer]) -> tuple[Tensor, Tensor, list[SamplingParams]] | None:
-        rows = [row for row, answer in enumerate(answers) if _penalises(answer.params)]
-        if not rows:
-            return None
-        device_rows, seats = self._platform.upload(np.array([rows, [answers[row].seat for row in rows]]))
-        return device_rows, seats, [answers[row].params for row in rows]
+    def _penalise(self, logits: Tensor, answers: dict[int, Answer]) -> None:
+        """Shorter rows repeat their last token, which is harmless where a logit is set rather than added to."""
+        rows, seats, starts, lengths = self._places(answers)[:, :, None]
+        params = [each.params for each in answers.values()]
+        strengths = [(each.repetition_penalty, each.presence_penalty, each.frequency_penalty) for each in params]
+        repetition, presence, frequency = self._platform.upload(np.array(strengths, np.float32)).T[:, :, None]
+        at = torch.arange(max(each.computed for each in answers.values()), device=logits.device)
+        if any(each.repetition_penalty != 1 for each in params):
+            where = rows, self._history[seats, at.minimum(lengths - 1)]
+            seen = logits[where]
+            logits[where] = torch.where(seen > 0, seen / repetition, seen * repetition)
+        if any(each.presence_penalty or each.frequency_penalty for each in params):
+            where = rows, self._history[seats, at.maximum(starts).minimum(lengths - 1)]
+            logits[where] -= presence * (starts < lengths)
+            logits.index_put_(where, -frequency * ((starts <= at) & (at < lengths)), accumulate=True)
 
-    def _biases(self, answer: Answer) -> list[tuple[int, float]]:
-        biases = dict(answer.params.logit_bias or {})
-        if answer.computed - len(answer.request.prompt_token_ids) < answer.params.min_tokens:
-            biases |= {token: -np.inf for token in answer.stop_ids if 0 <= token < self._shape[1]}
-        return list(biases.items())
+    def _places(self, answers: dict[int, Answer]) -> Tensor:
+        """For each: its row, its seat, where its answer starts, and its length."""
+        places = [(row, each.seat, len(each.request.prompt_token_ids), each.computed) for row, each in answers.items()]
+        return self._platform.upload(np.array(places)).T
+
+
+def _penalised(answers: Sequence[Answer]) -> dict[int, Answer]:
+    return {row: answer for row, answer in enumerate(answers) if _penalises(answer.params)}
+
+
+def _biases(answer: Answer, vocabulary: int) -> list[tuple[int, float]]:
+    biases = dict(answer.params.logit_bias or {})
+    if answer.computed - len(answer.request.prompt_token_ids) < answer.params.min_tokens:
+        biases |= {token: -np.inf for token in answer.stop_ids if 0 <= token < vocabulary}
+    return list(biases.items())

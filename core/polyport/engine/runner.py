@@ -36,7 +36,7 @@ class Runner:
         self._model, self._sample, self._platform = model, sample, platform
         self._inputs = InputBuilder(platform, capacity.sequences, capacity.rows, capacity.max_len, capacity.page_size)
         self.replays = Replays(model, self._choose, self._inputs, platform, capacity, enabled=replay)
-        self._penalties = Penalties(platform, capacity.sequences, model.vocabulary)
+        self._penalties = Penalties(platform, capacity.sequences, capacity.max_len)
         self._is_plain = [True] * capacity.sequences
         """For each seat: its logits go straight to the sampler, and nobody reads them."""
 
@@ -76,15 +76,16 @@ class Runner:
         answers = launched.answers
         logits = self._model.head(inputs.batch, hidden)
         rivals = {row: each.params.logprobs for row, each in enumerate(answers) if each.params.logprobs is not None}
-        if rivals:
-            rows = self._platform.upload(np.array(list(rivals)))
-            logprobs = logits.index_select(0, rows).log_softmax(1)
-        self._penalties.apply(logits, answers)
-        tokens = self._sample(inputs.batch, logits, inputs.settings, inputs.keys)
-        self._penalties.count(tokens, answers)
-        if rivals:
-            pending = PendingLogprobs(logprobs, tokens[rows], list(rivals.values()))
-            launched.logprobs = [answers[row] for row in rivals], pending
+        with self._platform.between_kernels():
+            if rivals:
+                rows = self._platform.upload(np.array(list(rivals)))
+                logprobs = logits.index_select(0, rows).log_softmax(1)
+            self._penalties.apply(logits, answers)
+            tokens = self._sample(inputs.batch, logits, inputs.settings, inputs.keys)
+            self._penalties.remember(tokens, answers)
+            if rivals:
+                pending = PendingLogprobs(logprobs, tokens[rows], list(rivals.values()))
+                launched.logprobs = [answers[row] for row in rivals], pending
         return tokens
 
     def _score_prompts(

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from polyport.errors import BindingError
 
 if TYPE_CHECKING:
-    from polyport.platform import Platform
     from polyport.registry.kernel import Kernel
 
 
@@ -28,10 +27,8 @@ class Backend:
     install: str = ""
     """How to get the vendor's library, for when it cannot be imported."""
 
-    def load(self, platform: Platform) -> tuple[type[Kernel], ...]:
+    def load(self) -> tuple[type[Kernel], ...]:
         """Import the kernels, or raise `BindingError` with the reason."""
-        if missing := self.needs - platform.features:
-            raise BindingError(f"platform {platform.name} lacks {', '.join(sorted(missing))}")
         try:
             return tuple(resolve_name(self.kernels))
         except Exception as error:

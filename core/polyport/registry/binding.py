@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import product
@@ -21,7 +21,7 @@ from polyport.registry.kernel import Candidate, Kernel, candidates, stack_effect
 from polyport.registry.probe import Prober
 from polyport.registry.router import Router
 from polyport.registry.rules import FASTEST, REFERENCE, Phase, Rule, parse_pins
-from polyport.weights import PLAIN
+from polyport.weights import PLAIN, Shape, WeightLayout
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +37,7 @@ class Binding:
     cache_format: CacheFormat
     tables: dict[tuple[Op, ...], dict[Phase, list[Choice]]]
     """For each distinct sequence of ops."""
+    layouts: dict[tuple[str, Shape], WeightLayout]
 
     @cached_property
     def needs_clean_pages(self) -> bool:
@@ -67,43 +68,61 @@ def bind(
 
     Where chains share a weight, the earlier one decides its layout. `form` fixes the cache's format.
     """
-    catalogue = catalogue or find_backends(platform)
-    names = {op.name for op in OPS if not op.free} | {op.name for chain in chains for op in chain.ops if not op.free}
-    parsed = parse_pins(backend, names)
-    pins = [pin for pin in parsed if pin.pin != FASTEST]
+    sequences = Counter(chain.ops for chain in chains)
+    used = {op for ops in sequences for op in ops if not op.free}
+    parsed = parse_pins(backend, {op.name for op in OPS if not op.free} | {op.name for op in used})
+    pins, defaults = [pin for pin in parsed if pin.pin != FASTEST], [*wishes, *platform.rules]
+    timed = pins != parsed
+    named = {rule.backend for rule in (*pins, *defaults) if rule.pin or any(map(rule.names, used))}
+    catalogue = catalogue or find_backends(platform, None if timed else named)
     for pin in pins:
         catalogue.require(pin.backend)
-    defaults = [*wishes, *platform.rules]
-    sequences = list(dict.fromkeys(chain.ops for chain in chains))
-    if form is None:
-        form = _agree_cache_format(sequences, platform, catalogue, Coverer(platform, catalogue, [*pins, *defaults]))
-    formatted = {ops: in_format(ops, form) for ops in sequences}
-
-    with Prober(platform, catalogue.versions) as prober:
-        if pins != parsed:
-            uses = Counter(formatted[chain.ops] for chain in chains)
-            defaults[:0] = fastest_rules(uses, platform, catalogue, prober, pins, defaults)
-        coverer = Coverer(platform, catalogue, [*pins, *defaults], prober.failure)
-        phases = [Phase(*pair) for pair in product(_MIXES, coverer.bands)]
-        tables = {ops: {phase: coverer.cover(ops, phase) for phase in phases} for ops in formatted.values()}
-    binding = Binding(platform, catalogue, form, tables)
+    binding = _choose(sequences, platform, catalogue, pins, defaults, timed, form)
+    if _fallen(binding, pins) and catalogue.unneeded:
+        binding = _choose(sequences, platform, find_backends(platform), pins, defaults, timed, form)
     _check_bare_pins(binding, pins)
-    _announce_fallbacks(binding, pins)
-
-    builder = _KernelBuilder(platform)
-    calls = {ops: {phase: list(map(builder.call, table[phase])) for phase in phases} for ops, table in tables.items()}
-    for chain in chains:
-        ops = formatted[chain.ops]
-        for step, op in zip(chain.steps, ops, strict=True):
-            step.op = op
-            for weight in step.weights.values():
-                weight.layout = coverer.layouts.get((op.role, weight.shape), PLAIN)
-        chain.install(calls[ops])
+    if (fallen := _fallen(binding, pins)) and platform.is_accelerator:
+        logger.warning("The slow reference runs %s. `polyport explain` says why.", ", ".join(sorted(fallen)))
+    _install(binding, chains)
     return binding
 
 
+def _choose(
+    sequences: Counter[tuple[Op, ...]],
+    platform: Platform,
+    catalogue: Catalogue,
+    pins: Sequence[Rule],
+    defaults: Sequence[Rule],
+    timed: bool,
+    form: CacheFormat | None,
+) -> Binding:
+    form = form or _agree_cache_format(sequences, platform, catalogue, Coverer(platform, catalogue, [*pins, *defaults]))
+    uses = {in_format(ops, form): count for ops, count in sequences.items()}
+    with Prober(platform, catalogue.versions) as prober:
+        fastest = fastest_rules(uses, platform, catalogue, prober, pins, defaults) if timed else []
+        coverer = Coverer(platform, catalogue, [*pins, *fastest, *defaults], prober.failure)
+        phases = [Phase(*pair) for pair in product(_MIXES, coverer.bands)]
+        tables = {ops: {phase: coverer.cover(ops, phase) for phase in phases} for ops in uses}
+    return Binding(platform, catalogue, form, tables, coverer.layouts)
+
+
+def _install(binding: Binding, chains: Sequence[Chain]) -> None:
+    builder = _KernelBuilder(binding.platform)
+    calls = {
+        ops: {phase: list(map(builder.call, choices)) for phase, choices in table.items()}
+        for ops, table in binding.tables.items()
+    }
+    for chain in chains:
+        ops = in_format(chain.ops, binding.cache_format)
+        for step, op in zip(chain.steps, ops, strict=True):
+            step.op = op
+            for weight in step.weights.values():
+                weight.layout = binding.layouts.get((op.role, weight.shape), PLAIN)
+        chain.install(calls[ops])
+
+
 def _agree_cache_format(
-    sequences: Sequence[tuple[Op, ...]], platform: Platform, catalogue: Catalogue, coverer: Coverer
+    sequences: Iterable[tuple[Op, ...]], platform: Platform, catalogue: Catalogue, coverer: Coverer
 ) -> CacheFormat:
     """The format under which the most preferred backends have no objection. Nothing is probed for this."""
     cached = [ops for ops in sequences if any(isinstance(op, CacheOp) for op in ops)]
@@ -138,16 +157,15 @@ def _check_bare_pins(binding: Binding, pins: Sequence[Rule]) -> None:
                     raise disobeyed(pin, op, choice.refusals)
 
 
-def _announce_fallbacks(binding: Binding, pins: Sequence[Rule]) -> None:
-    fallen = {
+def _fallen(binding: Binding, pins: Sequence[Rule]) -> set[str]:
+    """The ops that the reference runs without being asked to."""
+    return {
         op.name
         for _, choice in binding.choices()
         if choice.candidate.backend == REFERENCE
         for op in choice.candidate.run
         if not op.free and not any(pin.backend == REFERENCE and pin.names(op) for pin in pins)
     }
-    if fallen and binding.platform.is_accelerator:
-        logger.warning("The slow reference runs %s. `polyport explain` says why.", ", ".join(sorted(fallen)))
 
 
 class _KernelBuilder:

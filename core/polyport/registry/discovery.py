@@ -1,6 +1,7 @@
 """What this machine has: the platform to use, and the backends that can run on it."""
 
 import logging
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 import torch
@@ -50,21 +51,28 @@ class Catalogue:
     kernels: dict[str, tuple[type[Kernel], ...]] = field(default_factory=dict)
     versions: dict[str, dict[str, str]] = field(default_factory=dict)
     unavailable: dict[str, str] = field(default_factory=dict)
+    unneeded: list[str] = field(default_factory=list)
+    """Not imported: some vendors' libraries take many seconds."""
 
     def require(self, backend: str) -> None:
         if backend in self.unavailable:
             raise BindingError(f"the backend {backend!r} is not available: {self.unavailable[backend]}")
         if backend != REFERENCE and backend not in self.kernels:
-            known = sorted([REFERENCE, *self.kernels, *self.unavailable])
+            known = sorted([REFERENCE, *self.kernels, *self.unavailable, *self.unneeded])
             raise BindingError(f"unknown backend {backend!r}: choose from {', '.join(known)}")
 
 
-def find_backends(platform: Platform) -> Catalogue:
+def find_backends(platform: Platform, only: Container[str] | None = None) -> Catalogue:
     catalogue = Catalogue()
     for name in BACKENDS.names():
         try:
             backend = BACKENDS.load(name)
-            catalogue.kernels[name], catalogue.versions[name] = backend.load(platform), backend.versions()
+            if missing := backend.needs - platform.features:
+                catalogue.unavailable[name] = f"platform {platform.name} lacks {', '.join(sorted(missing))}"
+            elif only is None or name in only:
+                catalogue.kernels[name], catalogue.versions[name] = backend.load(), backend.versions()
+            else:
+                catalogue.unneeded.append(name)
         except BindingError as error:
             catalogue.unavailable[name] = str(error)
     return catalogue

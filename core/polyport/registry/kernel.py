@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import MISSING, dataclass, fields
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -42,10 +42,27 @@ class Claim:
                 yield f"does not support {op.name} with {field.name}={value}"
 
 
+Limits = dict[str, Collection[Any]]
+
+
+def unless_in(op: Op, field: str, allowed: Collection[Any]) -> Iterator[str]:
+    """An objection to a field's value, if the op has that field."""
+    if hasattr(op, field) and getattr(op, field) not in allowed:
+        if isinstance(allowed, range):
+            choices = (
+                f"a multiple of {allowed.step} up to {allowed[-1]}" if allowed.step > 1 else f"at most {allowed[-1]}"
+            )
+        else:
+            choices = " or ".join(str(each).removeprefix("torch.") for each in allowed)
+        yield f"needs {field} to be {choices}"
+
+
 class Kernel:
     """Built once for a run of specs, and shared by every layer that has that run."""
 
     claims: ClassVar[tuple[Claim, ...]]
+    limits: ClassVar[Limits] = {}
+    """The allowed values of its last op's fields."""
     kinds: ClassVar[RowKind] = RowKind.ANY
     rows: ClassVar[range] = ALL_ROWS
     """The row counts that it takes: of the step, or of each sequence if it claims attention alone."""
@@ -63,8 +80,9 @@ class Kernel:
 
     @classmethod
     def objections(cls, ops: Ops, platform: Platform) -> Iterable[str]:
-        """Every reason, beyond its claims, why it cannot run these specs here."""
-        return ()
+        """Every reason, beyond its claims, why it cannot run these specs here. An override adds to these."""
+        last = next(op for op in reversed(ops) if op)
+        return [reason for field, allowed in cls.limits.items() for reason in unless_in(last, field, allowed)]
 
     @classmethod
     def matrix_layout(cls, op: Op, platform: Platform) -> WeightLayout | None:

@@ -38,6 +38,7 @@ def report(binding: Binding) -> dict[str, Any]:
         "cache": asdict(binding.cache_format),
         "bindings": entries,
         "unavailable": binding.catalogue.unavailable,
+        "not_needed": binding.catalogue.unneeded,
     }
 
 
@@ -66,6 +67,7 @@ def explain(binding: Binding) -> str:
         when = "; ".join(f"{phase['kinds']} steps, {phase['rows']}" for phase in entry["when"])
         lines.append(f"{title:{width}}  {entry['backend']}.{entry['kernel']}  ({when})")
         lines += [f"    not {name}: {'; '.join(reasons)}" for name, reasons in entry["passed_over"].items()]
-    if data["unavailable"]:
-        lines += ["", *(f"Backend {name} is unavailable: {why}" for name, why in data["unavailable"].items())]
-    return "\n".join(lines)
+    lines += ["", *(f"Backend {name} is unavailable: {why}" for name, why in data["unavailable"].items())]
+    if data["not_needed"]:
+        lines.append(f"Not tried, since preferred backends run everything: {', '.join(data['not_needed'])}")
+    return "\n".join(lines).rstrip()

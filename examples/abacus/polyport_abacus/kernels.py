@@ -1,13 +1,13 @@
 """Two kernels: one claims a run of steps, and one reads the paged cache. The reference runs the rest."""
 
-from collections.abc import Iterator
+from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from polyport.ops import Linear, Norm, PagedAttention
-from polyport.plugin import Batch, Claim, Kernel, Ops, Platform, RowKind, Steps
+from polyport.plugin import Batch, Claim, Kernel, Limits, RowKind, Steps
 
 
 class NormedProduct(Kernel):
@@ -25,11 +25,7 @@ class NormedProduct(Kernel):
 class DecodeAttention(Kernel):
     claims = (Claim(PagedAttention, "page_size"),)
     kinds = RowKind.DECODE
-
-    @classmethod
-    def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
-        if ops[0].page_size != 32:  # binding then chooses that size for every kernel that shares the cache
-            yield "needs pages of 32 tokens"
+    limits: ClassVar[Limits] = {"page_size": (32,)}  # binding then chooses it for all kernels that share the cache
 
     def plan(self, batch: Batch) -> list[tuple[np.ndarray, int]]:
         """Once per step, not once per layer."""

@@ -6,7 +6,8 @@ import ctypes
 import math
 import os
 import platform
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -70,6 +71,16 @@ class CpuPlatform(Platform):
             used = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))
             available = min(available, limit - int(used["anon"]))
         return int(available * utilization)
+
+    @contextmanager
+    def between_kernels(self) -> Iterator[None]:
+        """On one thread: torch's others would go on spinning for milliseconds, on the cores that the team needs."""
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
 
     def recorder(self) -> Team:
         return self.team
