@@ -1,5 +1,6 @@
 """One kernel, one batch, and the same inputs through the reference."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -101,7 +102,8 @@ def trial(candidate: Candidate, platform: Platform, extents: Sequence[Extent]) -
     if ours.cache and theirs.cache:
         pairs["the key cache"] = ours.cache.keys.flatten(0, 1), theirs.cache.keys.flatten(0, 1)
         pairs["the value cache"] = ours.cache.values.flatten(0, 1), theirs.cache.values.flatten(0, 1)
-    tolerance = max(op.tolerance for op in candidate.run)
+    # The reference rounds after each op and a fused kernel does not, so independent errors add up.
+    tolerance = math.hypot(*(op.tolerance for op in candidate.run if not op.free))
     for name, (x, y) in pairs.items():
         error = worst_row_error(x, y)
         if not error <= tolerance:
