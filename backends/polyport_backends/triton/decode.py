@@ -205,7 +205,7 @@ class DecodeAttention(RotatingKernel):
         head_bytes, group = heads.tile_dim * self.ops[-1].dtype.itemsize, power_of_two(heads.group)
         if not self.ops[2]:  # beside prompt rows: one variant, which the probe has already compiled
             keys, warps, stages, depth = 64, 2, 3, 4
-        elif load > 8 and head_bytes <= 256 and group <= 16:
+        elif load > 7.5 and head_bytes <= 256 and group <= 16:
             keys, warps, stages, depth = min(4096 // head_bytes, 64), 1, 3, 4
         elif load > 4:
             keys, warps, stages, depth = 64, 2, 3, 4
