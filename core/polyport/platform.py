@@ -61,6 +61,8 @@ class Platform(ABC):
     """Default backend priorities, highest first."""
     cache_format: CacheFormat = CacheFormat()
     """Used unless a preferred kernel needs another."""
+    largest_pool: int = 2**62
+    """The most elements that one layer's keys may have."""
     max_batched_tokens: int = 8192
     memory_utilization: float = 0.9
     """The default for `gpu_memory_utilization`."""

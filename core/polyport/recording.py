@@ -38,8 +38,8 @@ class Recording:
         self._batch = batch
         self._actions: list[Callable[[Batch], object]] = []
         self._host_plans: dict[Kernel, Any] = {}
-        recorder.begin()
         try:
+            recorder.begin()
             # Kept, because the segments read the plans that it holds.
             self._planned = replace(batch, recording=self)
             self.output = function(self._planned)

@@ -97,6 +97,7 @@ class NpuPlatform(Accelerator):
     features = frozenset({"ascend"})
     rules = (Rule("ascend"),)
     cache_format = CacheFormat("NHD", 128)
+    largest_pool = 2**31 - 1
     # Few, since each graph takes streams from a small supply.
     replay_sizes = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
     capturing: UpdatingRecorder | None = None

@@ -156,6 +156,12 @@ def test_a_stream_that_is_closed_in_the_middle_of_a_step(llm, monkeypatch):
     assert llm.engine.scheduler.pool.available == llm.engine.capacity.pages
 
 
+@pytest.mark.parametrize("backend", [None, "reference"])
+def test_vanishing_settings_are_greedy(checkpoints, backend):
+    with LLM(checkpoints.folder(), device="cpu", backend=backend) as llm:
+        assert answer(llm, temperature=1e-60) == answer(llm, temperature=1, top_p=1e-60) == answer(llm)
+
+
 def test_numpy_integers_are_integers(llm):
     assert answer(llm, temperature=1, seed=np.int64(-3)) == answer(llm, temperature=1, seed=-3)
 

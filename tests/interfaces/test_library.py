@@ -59,6 +59,7 @@ def test_a_chosen_format_is_obeyed_and_pages_can_be_copied():
     write(write.batch([64], page_table=[[2]]), q, k, v)
     write.copy_pages([2], [0])
     assert write.cache.keys.is_contiguous()
+    assert ops.bind(ops.CacheWrite(**HEADS), device=torch.device("cpu"), pages=1).platform is write.platform
     assert torch.equal(write.cache.keys[0], k)
     assert torch.equal(write.cache.values[0], v)
 

@@ -81,6 +81,12 @@ def test_small_limits_are_valid_by_themselves(checkpoints, caplog):
     assert "from 512 to 32 tokens" in caplog.text
 
 
+def test_the_pool_stays_within_what_the_platform_can_address(checkpoints, monkeypatch):
+    monkeypatch.setattr("polyport_platforms.cpu.CpuPlatform.largest_pool", 5 * 16 * 2 * 16)
+    with LLM(checkpoints.folder(), device="cpu") as llm:
+        assert (llm.engine.capacity.pages, llm.max_model_len) == (5, 80)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -55,7 +55,10 @@ def fit_capacity(model: Model, platform: Platform, options: EngineOptions, page_
         spare = platform.spare_memory(options.gpu_memory_utilization or platform.memory_utilization)
         budget = max(spare - _working_memory(model, rows, sequences), 0)
         remedy = "free the device, raise gpu_memory_utilization, or lower max_num_batched_tokens and max_num_seqs"
-    pages = min(budget // page_bytes, sequences * -(-max_len // page_size))
+    addressable = platform.largest_pool // (
+        page_size * max(cache.kv_heads * cache.head_dim for cache in model.caches())
+    )
+    pages = min(budget // page_bytes, sequences * -(-max_len // page_size), addressable)
     if pages * page_size < max_len:
         if options.max_model_len or not pages:
             tokens = options.max_model_len or page_size

@@ -19,7 +19,8 @@ _KEY_STRIDE = np.int64(0x1E3779B97F4A7C15)
 PROMPT_SEQUENCES = 9
 """In a replayed step of prompts: up to eight, and one sequence that takes up the rest of the rows."""
 _GREEDY = (0, 0, 1, 0)
-_COLDEST = 1e-6
+_LEAST = 1e-6
+"""A temperature or top_p above 0 is raised to this, since float32 could lose a smaller one."""
 
 
 class StepShape(NamedTuple):
@@ -122,8 +123,8 @@ class InputBuilder:
             changed += range(answer.seat * width, answer.seat * width + len(answer.pages))
             pages += answer.pages
             params = answer.params
-            temperature = params.temperature and max(params.temperature, _COLDEST)
-            self._settings[answer.seat] = temperature, max(params.top_k or 0, 0), params.top_p, params.min_p
+            temperature, top_p = (each and max(each, _LEAST) for each in (params.temperature, params.top_p))
+            self._settings[answer.seat] = temperature, max(params.top_k or 0, 0), top_p, params.min_p
             self._keys[answer.seat] = answer.key
         if changed:
             self._host_pages.flat[changed] = pages

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Sequence
 from itertools import takewhile
 from typing import ClassVar
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 import torch
@@ -30,6 +30,8 @@ class BoundOps:
     and `page_size` at their defaults, binding chooses them.
     """
 
+    _platforms: ClassVar[WeakValueDictionary[object, Platform]] = WeakValueDictionary()
+    """Shared, or each layer would start its own threads."""
     _made_for: ClassVar[WeakKeyDictionary[Batch, object]] = WeakKeyDictionary()
     """What each batch was checked against. Layers that agree on it may share a batch."""
 
@@ -39,7 +41,7 @@ class BoundOps:
             raise OptionError("bind takes some of HeadNorm, Rope, CacheWrite and one attention op, in that order")
         if len({(op.dtype, op.row_shapes()) for op in ops}) > 1:
             raise OptionError("the ops must agree on dtype, heads, kv_heads and head_dim")
-        self.platform = open_platform(device)
+        self.platform = self._platforms.get(device) or self._platforms.setdefault(device, open_platform(device))
         weights = [{name: Weight(shape, op.dtype) for name, shape in op.weight_shapes().items()} for op in ops]
         self._chain = Chain(*map(Step, ops, weights))
         self._weights = {name: weight for own in weights for name, weight in own.items()}
