@@ -17,12 +17,13 @@ class Llama(Model):
     api_version = 1
     architectures: ClassVar[tuple[str, ...]] = ("LlamaForCausalLM", "LLaMAForCausalLM")
     ignored_tensors = ("*.rotary_emb.inv_freq", "*.rotary_emb.cos_cached", "*.rotary_emb.sin_cached")
+    interleaved_rope: ClassVar[bool] = False
 
     def __init__(self, config: Any, dtype: torch.dtype) -> None:
         super().__init__(config, dtype)
         width, depth, self.vocabulary = read_sizes(config, "hidden_size", "num_hidden_layers", "vocab_size")
         blocks = Blocks(dtype, width, positive("rms_norm_eps", config.rms_norm_eps))
-        rope = blocks.op(Rope, **read_rope(config))
+        rope = blocks.op(Rope, **read_rope(config), interleaved=self.interleaved_rope)
         self.max_context = rope.max_positions
 
         embedding = blocks.embedding("model.embed_tokens", self.vocabulary)
@@ -46,7 +47,7 @@ class Llama(Model):
         name = f"model.layers.{index}"
         [inner] = read_sizes(config, "intermediate_size")
         attention = blocks.attention(f"{name}.self_attn", rope, **self.attention_options(config, index))
-        mlp = blocks.gated_mlp(f"{name}.mlp", inner, read_activation(config), bias=getattr(config, "mlp_bias", False))
+        mlp = blocks.gated_mlp(f"{name}.mlp", inner, read_activation(config), bias=self.mlp_bias(config))
         return (
             blocks.residual(blocks.norm(f"{name}.input_layernorm"), *attention),
             blocks.residual(blocks.norm(f"{name}.post_attention_layernorm"), *mlp),
@@ -56,6 +57,9 @@ class Llama(Model):
         """Where the families that share this block differ."""
         bias = config.attention_bias or getattr(config, "bias", False)  # its name in old checkpoints
         return {"qkv_bias": bias, "out_bias": bias}
+
+    def mlp_bias(self, config: Any) -> bool:
+        return getattr(config, "mlp_bias", False)
 
 
 class Mistral(Llama):

@@ -50,6 +50,7 @@ FAMILIES = {
         "rope_parameters": YARN | {"original_max_position_embeddings": 128},
     },
     "qwen3": {"model_type": "qwen3", "head_dim": 32, "tie_word_embeddings": True},
+    "ernie": {"model_type": "ernie4_5", "head_dim": 64, "use_bias": True},
 }
 # With a head size that every vendor takes.
 _WIDE = {"llama-128": {"model_type": "llama", "head_dim": 128}, "qwen3-128": {"model_type": "qwen3", "head_dim": 128}}

@@ -133,7 +133,7 @@ def test_fastdeploy_gets_only_the_steps_in_which_it_is_right(options):
     assert taken == {RowKind.DECODE, *(() if options else (RowKind.FRESH, RowKind.DECODE | RowKind.FRESH))}
 
 
-@pytest.mark.parametrize(("family", "with_ixformer"), [("llama-128", True), ("qwen3-128", False)])
+@pytest.mark.parametrize(("family", "with_ixformer"), [("llama-128", True), ("qwen3-128", False), ("ernie", True)])
 def test_fastdeploy_engine(checkpoints, family, with_ixformer):
     with emulate_iluvatar(with_ixformer=with_ixformer) as device:
         assert_llama_matches(checkpoints, DEVICE, "fastdeploy", family=family)
