@@ -77,9 +77,12 @@ def bind(
     catalogue = catalogue or find_backends(platform, None if timed else named)
     for pin in pins:
         catalogue.require(pin.backend)
-    binding = _choose(sequences, platform, catalogue, pins, defaults, timed, form)
-    if _fallen(binding, pins) and catalogue.unneeded:
-        binding = _choose(sequences, platform, find_backends(platform), pins, defaults, timed, form)
+    with Prober(platform, catalogue.versions) as prober:
+        binding = _choose(sequences, platform, catalogue, prober, pins, defaults, timed, form)
+        if _fallen(binding, pins) and catalogue.unneeded:
+            catalogue = find_backends(platform)
+            prober.versions = catalogue.versions
+            binding = _choose(sequences, platform, catalogue, prober, pins, defaults, timed, form)
     _check_bare_pins(binding, pins)
     if (fallen := _fallen(binding, pins)) and platform.is_accelerator:
         logger.warning("The slow reference runs %s. `polyport explain` says why.", ", ".join(sorted(fallen)))
@@ -91,6 +94,7 @@ def _choose(
     sequences: Counter[tuple[Op, ...]],
     platform: Platform,
     catalogue: Catalogue,
+    prober: Prober,
     pins: Sequence[Rule],
     defaults: Sequence[Rule],
     timed: bool,
@@ -98,11 +102,10 @@ def _choose(
 ) -> Binding:
     form = form or _agree_cache_format(sequences, platform, catalogue, Coverer(platform, catalogue, [*pins, *defaults]))
     uses = {in_format(ops, form): count for ops, count in sequences.items()}
-    with Prober(platform, catalogue.versions) as prober:
-        fastest = fastest_rules(uses, platform, catalogue, prober, pins, defaults) if timed else []
-        coverer = Coverer(platform, catalogue, [*pins, *fastest, *defaults], prober.failure)
-        phases = [Phase(*pair) for pair in product(_MIXES, coverer.bands)]
-        tables = {ops: {phase: coverer.cover(ops, phase) for phase in phases} for ops in uses}
+    fastest = fastest_rules(uses, platform, catalogue, prober, pins, defaults) if timed else []
+    coverer = Coverer(platform, catalogue, [*pins, *fastest, *defaults], prober.failure)
+    phases = [Phase(*pair) for pair in product(_MIXES, coverer.bands)]
+    tables = {ops: {phase: coverer.cover(ops, phase) for phase in phases} for ops in uses}
     return Binding(platform, catalogue, form, tables, coverer.layouts)
 
 

@@ -33,7 +33,7 @@ class Prober(Trials):
 
     def __init__(self, platform: Platform, versions: dict[str, dict[str, str]]) -> None:
         super().__init__(platform)
-        self._versions = versions
+        self.versions = versions
         self._machine = (polyport.__version__, torch.__version__, platform.name, platform.describe())
         self._failures: dict[Candidate, str | None] = {}
 
@@ -74,7 +74,7 @@ class Prober(Trials):
         with suppress(OSError, TypeError):  # a kernel typed in at a prompt has no file
             source = Path(inspect.getfile(candidate.kernel))
             edited = max(each.stat().st_mtime for each in (source, *source.parent.glob("*.py")))
-        identity = (self._machine, self._versions.get(candidate.backend), candidate, edited, circumstances)
+        identity = (self._machine, self.versions.get(candidate.backend), candidate, edited, circumstances)
         return cache_folder("probes") / hashlib.sha256(repr(identity).encode()).hexdigest()
 
 
