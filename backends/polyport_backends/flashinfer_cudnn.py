@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from importlib import import_module
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from polyport.batch import Batch
 from polyport.ops import Attention, Tensors
 from polyport.platform import Platform
-from polyport.registry.kernel import Claim, Kernel, Ops, Steps, unless_in
+from polyport.registry.kernel import Claim, Kernel, Limits, Ops, Steps
 from polyport_backends.nvidia import unless_chip_in
 from polyport_backends.varlen import HALF_TYPES
 
@@ -67,6 +67,7 @@ class Plan:
 
 class DenseCudnn(Kernel):
     claims = (Claim(Attention, "causal"),)
+    limits: ClassVar[Limits] = {"dtype": HALF_TYPES, "head_dim": range(8, 129, 8)}
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
         super().__init__(ops, platform)
@@ -76,8 +77,7 @@ class DenseCudnn(Kernel):
     @classmethod
     def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
         yield from unless_chip_in(platform, range(9, 11))
-        yield from unless_in(ops[0], "dtype", HALF_TYPES)
-        yield from unless_in(ops[0], "head_dim", range(8, 129, 8))
+        yield from super().objections(ops, platform)
 
     def plan(self, batch: Batch) -> Plan:
         return Plan(batch, self.platform, self.op)

@@ -58,9 +58,7 @@ class SlotWrite(PerToken):
         """Some libraries read a scale even for a cache that is not quantised."""
 
     def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
-        pools = steps[0].cache.keys, steps[0].cache.values
-        if self.ops[0].layout == "HND":
-            pools = pools[0].transpose(1, 2), pools[1].transpose(1, 2)
+        pools = steps[0].cache.contiguous_pools(self.ops[0].layout)
         self.write(_with_adjacent_heads(tensors[1]), _with_adjacent_heads(tensors[2]), pools, plan.slots)
         return tensors
 

@@ -51,8 +51,7 @@ class VarlenAttention(Kernel):
         [self.op] = ops
         self.window: tuple[int, int] = self.op.reach if self.op.window else (-1, -1)
         """FlashAttention's `window_size`."""
-        slopes = self.op.alibi_slopes
-        self.slopes = torch.tensor(slopes, dtype=torch.float32, device=platform.device) if slopes else None
+        self.slopes = self.op.slopes(platform.device)
 
     def plan(self, batch: Batch) -> Lengths:
         return Lengths(batch, getattr(self.op, "page_size", 0))
@@ -60,9 +59,7 @@ class VarlenAttention(Kernel):
     def run(self, plan: Lengths, steps: Steps, *tensors: Tensor) -> Tensors:
         [step], (q, k, v) = steps, tensors
         if step.cache:
-            k, v = step.cache.keys, step.cache.values
-            if self.op.layout == "HND":
-                k, v = k.transpose(1, 2), v.transpose(1, 2)
+            k, v = step.cache.contiguous_pools(self.op.layout)
         return (self.attend(plan, step, q, k, v).reshape(q.shape[0], -1),)
 
     def attend(self, lengths: Lengths, step: Step, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

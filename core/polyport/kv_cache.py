@@ -65,6 +65,11 @@ class KVCache:
             self.keys.zero_()
             self.values.zero_()
 
+    def contiguous_pools(self, layout: CacheLayout) -> tuple[Tensor, Tensor]:
+        """Views of the keys and values with their axes in the order of their plain layout, as libraries take them."""
+        pools = self.keys, self.values
+        return (pools[0].transpose(1, 2), pools[1].transpose(1, 2)) if layout == "HND" else pools
+
     def read(self, pages: Tensor, length: int) -> tuple[Tensor, Tensor]:
         """Copies of one sequence's keys and values, each [length, heads, channels]."""
         used = pages[: -(-length // self.keys.shape[1])]

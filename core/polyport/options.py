@@ -62,7 +62,11 @@ class EngineOptions:
         return cls(**{name: _as_text(value) for name, value in arguments.items()})
 
 
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def _as_text(value: Any) -> Any:
     if type(value).__module__ == "torch":
-        return str(value).removeprefix("torch.")
+        return dtype_name(value)
     return str(value) if hasattr(value, "__fspath__") else value

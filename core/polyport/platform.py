@@ -10,7 +10,7 @@ from torch import Tensor
 
 from polyport.errors import OptionError
 from polyport.kv_cache import CacheFormat
-from polyport.options import DTYPE_NAMES
+from polyport.options import DTYPE_NAMES, dtype_name
 from polyport.recording import Recorder
 from polyport.registry.rules import Rule
 
@@ -123,7 +123,7 @@ class Platform(ABC):
     def dtype_named(self, name: str) -> torch.dtype:
         dtype = getattr(torch, DTYPE_NAMES[name])
         if dtype not in self.dtypes:
-            supported = ", ".join(str(each).removeprefix("torch.") for each in self.dtypes)
+            supported = ", ".join(map(dtype_name, self.dtypes))
             raise OptionError(f"this {self.name} device has no {name}: choose from {supported}")
         return dtype
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from polyport.batch import Batch
@@ -100,7 +99,7 @@ class AttentionKernel(NativeKernel):
     def __init__(self, ops: Ops, platform: Platform) -> None:
         super().__init__(ops, platform)
         [op] = ops
-        self._slopes = torch.tensor(op.alibi_slopes, dtype=torch.float32) if op.alibi_slopes else None
+        self._slopes = op.slopes(platform.device)
         self._spec = (
             *(address(self._slopes), op.kv_heads, op.heads // op.kv_heads, op.head_dim),
             *(op.scale, op.softcap or 0.0, op.sqrt_alibi, *op.reach),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -12,11 +12,11 @@ from torch import Tensor
 from polyport.batch import Batch, RowKind
 from polyport.ops import Attention, CacheWrite, PagedAttention, Rope, SplitHeads, Step, Tensors
 from polyport.platform import Platform
-from polyport.registry.kernel import Claim, Kernel, Ops, Steps, unless_in
+from polyport.registry.kernel import Claim, Kernel, Limits, Ops, Steps
 from polyport_backends.fastdeploy.bridge import Bridge
 from polyport_backends.varlen import HALF_TYPES, Lengths, VarlenAttention
 
-_LIMITS = {"dtype": HALF_TYPES, "head_dim": (64, 96, 128, 160, 192, 256), "layout": ("HND",)}
+_LIMITS: Limits = {"dtype": HALF_TYPES, "head_dim": (64, 96, 128, 160, 192, 256), "layout": ("HND",)}
 _BEFORE_ATTENTION = (
     Claim(SplitHeads, optional=True),
     Claim(Rope, "interleaved", "scaling"),
@@ -24,9 +24,7 @@ _BEFORE_ATTENTION = (
 )
 
 
-def _objections(attention: Any, platform: Platform) -> Iterator[str]:
-    for field, allowed in _LIMITS.items():
-        yield from unless_in(attention, field, allowed)
+def _unless_bridged(platform: Platform) -> Iterator[str]:
     try:
         Bridge(platform).check()
     except Exception as error:
@@ -69,6 +67,7 @@ class FusedAttention(Kernel):
     """Its prefill sees no cached tokens, and has no window, softcap or ALiBi. No graph holds Paddle's allocations."""
 
     claims: ClassVar[tuple[Claim, ...]] = (*_BEFORE_ATTENTION, Claim(PagedAttention, "layout"))
+    limits = _LIMITS
     kinds = RowKind.DECODE | RowKind.FRESH
     needs_clean_pages = True  # that it masks the rest of a page is unconfirmed
 
@@ -93,13 +92,14 @@ class FusedAttention(Kernel):
             "window_left": left,
             "window_right": right,
             "softcap": op.softcap or 0.0,
-            "alibi_slopes": op.alibi_slopes and torch.tensor(op.alibi_slopes, device=platform.device).float(),
+            "alibi_slopes": op.slopes(platform.device),
             "use_sqrt_alibi": op.sqrt_alibi,
         }
 
     @classmethod
     def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
-        yield from _objections(ops[-1], platform)
+        yield from super().objections(ops, platform)
+        yield from _unless_bridged(platform)
         if ops[-1].alibi_slopes and ops[-1].softcap:
             yield "ALiBi is unconfirmed with softcap"
 
@@ -111,7 +111,7 @@ class FusedAttention(Kernel):
         qkv = tensors[0].contiguous() if steps[0] else torch.cat(tensors, 1).flatten(1)
         if not plan.longest_context:
             return (qkv.new_zeros(len(qkv), op.heads * op.head_dim),)
-        pools = cache.keys.transpose(1, 2), cache.values.transpose(1, 2)
+        pools = cache.contiguous_pools(op.layout)
         if plan.there_and_back is None:
             return (self._attend(plan, qkv, pools),)
         there, back = plan.there_and_back
@@ -145,6 +145,7 @@ class FusedDecode(FusedAttention):
 
 class DenseAttention(VarlenAttention):
     claims = (Claim(Attention, "causal"),)
+    limits = _LIMITS
     recorded_by = frozenset()
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
@@ -153,7 +154,8 @@ class DenseAttention(VarlenAttention):
 
     @classmethod
     def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
-        yield from _objections(ops[0], platform)
+        yield from super().objections(ops, platform)
+        yield from _unless_bridged(platform)
         if not hasattr(operators, "cuinfer_flash_attn_unpadded"):
             yield "this release of FastDeploy has no cuinfer_flash_attn_unpadded"
 

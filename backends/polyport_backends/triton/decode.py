@@ -27,7 +27,6 @@ from polyport_backends.triton.softmax import (
     absorb_sinks,
     reweigh,
     shape_scores,
-    slopes_of,
 )
 
 _PIECE_FIELDS = tl.constexpr(8)
@@ -196,7 +195,7 @@ class DecodeAttention(RotatingKernel):
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
         super().__init__(ops, platform)
-        self.scoring, self.slopes = Scoring.of(ops[-1]), slopes_of(ops[-1], platform.device)
+        self.scoring, self.slopes = Scoring.of(ops[-1]), ops[-1].slopes(platform.device)
 
     def tiling(self, sequences: int) -> tuple[Tiling, int]:
         """And the pieces for each processor. Wide programs finish soonest, and narrow ones read fastest."""

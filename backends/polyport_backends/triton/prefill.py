@@ -20,7 +20,6 @@ from polyport_backends.triton.softmax import (
     absorb,
     absorb_sinks,
     shape_scores,
-    slopes_of,
 )
 
 
@@ -138,7 +137,7 @@ class _FlashAttention(TritonKernel):
     def __init__(self, ops: Ops, platform: Platform) -> None:
         super().__init__(ops, platform)
         [op] = ops
-        self.heads, self.scoring, self.slopes = Heads.of(op), Scoring.of(op), slopes_of(op, platform.device)
+        self.heads, self.scoring, self.slopes = Heads.of(op), Scoring.of(op), op.slopes(platform.device)
         self.tiling = self._tiling(self.heads.tile_dim * op.dtype.itemsize, op.dtype)
 
     def _tiling(self, head_bytes: int, dtype: torch.dtype) -> Tiling:

@@ -2,10 +2,8 @@
 
 from dataclasses import dataclass
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from polyport.ops import AttentionOp
 from polyport_backends.triton.rowwise import tanh
@@ -28,10 +26,6 @@ class Scoring:
     @classmethod
     def of(cls, op: AttentionOp) -> "Scoring":
         return cls(op.scale, op.softcap or None, op.sqrt_alibi, op.window is not None, *op.reach)
-
-
-def slopes_of(op: AttentionOp, device: torch.device) -> Tensor | None:
-    return torch.tensor(op.alibi_slopes, dtype=torch.float32, device=device) if op.alibi_slopes else None
 
 
 @triton.jit

@@ -10,6 +10,7 @@ import polyport
 from polyport.conformance.cases import Case, accepted_cases
 from polyport.conformance.isolation import Trials
 from polyport.ops import OPS, Attention, AttentionOp, Op
+from polyport.options import dtype_name
 from polyport.platform import Platform
 from polyport.progress import progress_bar
 from polyport.registry.discovery import Catalogue
@@ -17,10 +18,6 @@ from polyport.registry.reference import reference_kernel
 from polyport.registry.rules import REFERENCE
 
 _NOT_FEATURES = ("role", "layout", "page_size")
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def cases_of(backend: str, platform: Platform, catalogue: Catalogue, dtypes: Sequence[torch.dtype] = ()) -> list[Case]:

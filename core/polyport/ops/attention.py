@@ -52,6 +52,9 @@ class AttentionOp(HeadsOp):
         left, right = (min(side, 2**30) for side in self.window or (2**30, 2**30))
         return left, 0 if self.causal else right
 
+    def slopes(self, device: torch.device) -> Tensor | None:
+        return torch.tensor(self.alibi_slopes, dtype=torch.float32, device=device) if self.alibi_slopes else None
+
     def weight_shapes(self) -> dict[str, Shape]:
         return {"sinks": (self.heads,)} if self.sinks else {}
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from polyport.batch import Batch, RowKind
 from polyport.kv_cache import CustomLayout
 from polyport.ops import CacheOp, Op, Tensors
+from polyport.options import dtype_name
 from polyport.registry.rules import ALL_ROWS
 from polyport.weights import PLAIN, WeightLayout
 
@@ -53,7 +54,7 @@ def unless_in(op: Op, field: str, allowed: Collection[Any]) -> Iterator[str]:
                 f"a multiple of {allowed.step} up to {allowed[-1]}" if allowed.step > 1 else f"at most {allowed[-1]}"
             )
         else:
-            choices = " or ".join(str(each).removeprefix("torch.") for each in allowed)
+            choices = " or ".join(map(dtype_name, allowed))
         yield f"needs {field} to be {choices}"
 
 
