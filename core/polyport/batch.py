@@ -16,6 +16,7 @@ from torch import Tensor
 if TYPE_CHECKING:
     from polyport.recording import Recording
     from polyport.registry.kernel import Kernel, Steps
+    from polyport.state import StateSlots
 
 
 class RowKind(enum.Flag):
@@ -26,13 +27,19 @@ class RowKind(enum.Flag):
     """Prompt rows that follow cached tokens."""
     FRESH = enum.auto()
     """Prompt rows that start their sequence."""
+    VERIFY = enum.auto()
+    """A sequence's latest token and its drafts, if it has any. No step mixes these with decode rows."""
     PROMPT = CONTINUED | FRESH
-    ANY = DECODE | PROMPT
+    ANY = DECODE | PROMPT | VERIFY
+
+
+MOST_VERIFY_ROWS = 32
+"""Of one sequence."""
 
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """Sequences laid end to end, one row per token. Decoding sequences come first.
+    """Sequences laid end to end, one row per token. Decoding or verifying sequences come first.
 
     A padding sequence has a context of 0, and its rows have slot -1. Their output may be anything.
     """
@@ -54,6 +61,12 @@ class Batch:
     """int64 [rows]: page * page_size + offset, where each row's K and V go. -1 is never written."""
     output_rows: Tensor | None = None
     """int64: the rows that need logits, or None for all of them."""
+    host_output_rows: np.ndarray | None = None
+    states: StateSlots = None  # type: ignore[assignment]  # only recurrent ops read it, and they always have one
+    image_embeddings: tuple[Tensor, Tensor] | None = None
+    """bool [rows, 1], set where a token stands for part of an image; and [rows, width], with those rows' values."""
+    is_selection: bool = False
+    """`select` made it."""
     recording: Recording | None = None
     """Set while the step is being recorded for replay."""
     _plans: dict[Kernel, Any] = field(default_factory=dict, init=False, repr=False)
@@ -122,6 +135,45 @@ class Batch:
         """Drop the rows that need no logits."""
         return hidden if self.output_rows is None else hidden.index_select(0, self.output_rows)
 
+    def with_images(self, embedded: Tensor) -> Tensor:
+        return embedded if self.image_embeddings is None else torch.where(*self.image_embeddings, embedded)
+
+    def select(self) -> Batch:
+        """The batch of the rows that need logits, for layers whose keys and values are already in the cache.
+
+        Each run of neighbouring rows becomes a sequence, whose context ends with it.
+        """
+        return self if self.output_rows is None else self._selection
+
+    @cached_property
+    def _selection(self) -> Batch:
+        rows, picked, ends = self.host_output_rows, self.output_rows, self.host_query_starts[1:]
+        assert rows is not None and picked is not None
+        if self.recording or np.array_equal(rows, ends - 1):  # the last row of each: a recording can follow this
+            kinds, contexts = (RowKind.DECODE,) * len(rows), self.host_context_lens
+            starts = np.arange(len(rows) + 1, dtype=np.int32)
+            on_device = [torch.arange(len(starts), dtype=torch.int32, device=picked.device), self.context_lens]
+            page_table = self.page_table
+        else:
+            owners = np.searchsorted(ends, rows, side="right")
+            starts = np.flatnonzero([True, *((np.diff(rows) != 1) | (np.diff(owners) != 0)), True]).astype(np.int32)
+            lasts, owners = rows[starts[1:] - 1], owners[starts[:-1]]
+            contexts = (self.host_context_lens[owners] - (ends[owners] - 1 - lasts)).astype(np.int32)
+            decodes = 0 if RowKind.VERIFY in self.kind else int(np.cumprod(np.diff(starts) == 1).sum())
+            kinds = (RowKind.DECODE,) * decodes + tuple(
+                RowKind.VERIFY if self.kinds[owner] is RowKind.VERIFY else RowKind.CONTINUED
+                for owner in owners[decodes:]
+            )
+            *on_device, table_rows = (
+                torch.from_numpy(each).to(picked.device, non_blocking=True) for each in (starts, contexts, owners)
+            )
+            page_table = self.page_table.index_select(0, table_rows)
+        token_ids, positions, slots = (x.index_select(-1, picked) for x in (self.token_ids, self.positions, self.slots))
+        return Batch(
+            kinds, starts, contexts, on_device[0], on_device[1], page_table, token_ids, positions, slots,
+            is_selection=True, recording=self.recording,
+        )  # fmt: skip
+
     def part(self, first: int, stop: int) -> Batch:
         """The batch of sequences `first` up to `stop`."""
         start, end = int(self.host_query_starts[first]), int(self.host_query_starts[stop])
@@ -135,4 +187,5 @@ class Batch:
             token_ids=self.token_ids[start:end],
             positions=self.positions[..., start:end],
             slots=self.slots[start:end],
+            states=self.states and self.states.part(slice(first, stop), slice(start, end)),
         )

@@ -47,15 +47,17 @@ class KVCache:
     kv_heads: int
     head_dim: int
     dtype: torch.dtype
+    layers: tuple["KVCache", ...] = ()
+    """Other layers' caches, whose pools lie end to end in this one, so that one kernel can write them all."""
     keys: Tensor = field(init=False, repr=False)
     values: Tensor = field(init=False, repr=False)
 
     @property
     def bytes_per_token(self) -> int:
-        return 2 * self.kv_heads * self.head_dim * self.dtype.itemsize
+        return 2 * self.kv_heads * self.head_dim * self.dtype.itemsize * (len(self.layers) or 1)
 
     def allocate(self, pages: int, form: CacheFormat, device: torch.device, clean: bool = False) -> None:
-        shape = (pages, form.page_size, self.kv_heads, self.head_dim)
+        shape = (pages * (len(self.layers) or 1), form.page_size, self.kv_heads, self.head_dim)
         if isinstance(form.layout, CustomLayout):
             self.keys, self.values = (form.layout.allocate(shape, self.dtype, device) for _ in "kv")
         else:
@@ -64,6 +66,8 @@ class KVCache:
         if clean:
             self.keys.zero_()
             self.values.zero_()
+        for index, layer in enumerate(self.layers):
+            layer.keys, layer.values = (pool[index * pages : (index + 1) * pages] for pool in (self.keys, self.values))
 
     def contiguous_pools(self, layout: CacheLayout) -> tuple[Tensor, Tensor]:
         """Views of the keys and values with their axes in the order of their plain layout, as libraries take them."""

@@ -15,10 +15,11 @@ from polyport.registry.backend import Backend
 from polyport.registry.kernel import DEVICE_GRAPH, Claim, Kernel, Limits, Ops, Steps
 from polyport.registry.plugins import API_VERSION
 from polyport.registry.rules import ALL_ROWS, Rule
+from polyport.state import StateSlots
 from polyport.weights import WeightLayout
 
 __all__ = [
     "ALL_ROWS", "API_VERSION", "DEVICE_GRAPH", "Backend", "Batch", "Blocks", "CacheFormat", "Chain", "Claim",
     "CustomLayout", "DeviceError", "Fence", "KVCache", "Kernel", "Limits", "Model", "Ops", "Platform", "Recorder",
-    "RowKind", "Rule", "Steps", "WeightLayout",
+    "RowKind", "Rule", "StateSlots", "Steps", "WeightLayout",
 ]  # fmt: skip

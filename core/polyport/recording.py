@@ -34,10 +34,9 @@ class Recording:
     """
 
     def __init__(self, recorder: Recorder, function: Callable[[Batch], Tensor], batch: Batch) -> None:
-        self._recorder = recorder
-        self._batch = batch
+        self._recorder, self._batch = recorder, batch
         self._actions: list[Callable[[Batch], object]] = []
-        self._host_plans: dict[Kernel, Any] = {}
+        self._host_plans: dict[tuple[Kernel, Batch], Any] = {}
         try:
             recorder.begin()
             # Kept, because the segments read the plans that it holds.
@@ -53,21 +52,24 @@ class Recording:
 
     def add(self, kernel: Kernel, steps: Steps, batch: Batch, inputs: list[Tensor]) -> tuple[Tensor, ...]:
         if not kernel.is_recorded_by(self._recorder.mechanism):
-            return self._add_between_segments(kernel, steps, inputs)
+            return self._add_between_segments(kernel, steps, batch, inputs)
         if not kernel.replans:
             return kernel.run(batch.plan(kernel), steps, *inputs)
-        if kernel not in self._host_plans:
+        if (kernel, batch) not in self._host_plans:
             with self._paused():
-                plan = self._host_plans[kernel] = kernel.replan(batch, None)
-            self._actions.append(lambda current: kernel.replan(current, plan))
-        return kernel.run(self._host_plans[kernel], steps, *inputs)
+                plan = self._host_plans[kernel, batch] = kernel.replan(batch, None)
+            self._actions.append(lambda current: kernel.replan(_like(batch, current), plan))
+        return kernel.run(self._host_plans[kernel, batch], steps, *inputs)
 
-    def _add_between_segments(self, kernel: Kernel, steps: Steps, inputs: list[Tensor]) -> tuple[Tensor, ...]:
+    def _add_between_segments(
+        self, kernel: Kernel, steps: Steps, batch: Batch, inputs: list[Tensor]
+    ) -> tuple[Tensor, ...]:
         with self._paused():
-            outputs = kernel.run(self._batch.plan(kernel), steps, *inputs)
+            outputs = kernel.run(replace(batch, recording=None).plan(kernel), steps, *inputs)
 
         def run_again(current: Batch) -> None:
-            for fixed, fresh in zip(outputs, kernel.run(current.plan(kernel), steps, *inputs), strict=True):
+            plan = _like(batch, current).plan(kernel)
+            for fixed, fresh in zip(outputs, kernel.run(plan, steps, *inputs), strict=True):
                 fixed.copy_(fresh)
 
         self._actions.append(run_again)
@@ -81,3 +83,7 @@ class Recording:
             yield
         finally:
             self._recorder.begin()
+
+
+def _like(recorded: Batch, current: Batch) -> Batch:
+    return current.select() if recorded.is_selection else current

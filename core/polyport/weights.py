@@ -1,11 +1,15 @@
 """A weight, and the one layout in which its kernels agreed to read it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 Shape = tuple[int, ...]
+Sources = Mapping[str, int | Shape]
+"""Checkpoint tensors that are laid end to end, each with its row count, or with its shape if its rows differ."""
 
 
 @dataclass(frozen=True)
@@ -36,14 +40,20 @@ class Weight:
 
     shape: Shape
     dtype: torch.dtype
-    sources: dict[str, int] = field(default_factory=dict)
-    """The checkpoint tensors that are stacked to make it, each with its row count."""
+    sources: Sources = field(default_factory=dict)
+    other_sources: Sources | None = None
+    """Another way in which checkpoints store it."""
+    take: Any = None
+    """An index into the stacked sources, where the weight reorders their rows or is only a part of them."""
     layout: WeightLayout = PLAIN
     data: Tensor = field(init=False, repr=False)
 
     @property
     def nbytes(self) -> int:
         return torch.Size(self.shape).numel() * self.dtype.itemsize
+
+    def stored_shapes(self, sources: Sources) -> dict[str, Shape]:
+        return {name: (size, *self.shape[1:]) if isinstance(size, int) else size for name, size in sources.items()}
 
     def fill(self, dense: Tensor) -> None:
         self.data = self.layout.pack(dense)

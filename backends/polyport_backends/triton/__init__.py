@@ -5,10 +5,10 @@ from polyport_backends.triton.library import LibraryAdd, LibraryEmbedding, Libra
 from polyport_backends.triton.prefill import DenseAttention, PromptAttention
 from polyport_backends.triton.products import SkinnyProduct, VectorProduct, WideProduct
 from polyport_backends.triton.rotary import PrepareHeads
-from polyport_backends.triton.rowwise import Activate, Normalise
+from polyport_backends.triton.rowwise import Activate, ActivatePlainly, ApplyGate, Normalise, Rescale
 from polyport_backends.triton.sampling import Sampler
 
 KERNELS = (
     VectorProduct, SkinnyProduct, WideProduct, LibraryProduct, DecodeAttention, PromptAttention, DenseAttention,
-    PrepareHeads, Normalise, Activate, Sampler, LibraryEmbedding, LibraryAdd,
+    PrepareHeads, Normalise, Activate, ActivatePlainly, ApplyGate, Rescale, Sampler, LibraryEmbedding, LibraryAdd,
 )  # fmt: skip

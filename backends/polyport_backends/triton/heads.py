@@ -24,10 +24,12 @@ class Heads:
 
     @classmethod
     def of(cls, op: HeadsOp) -> "Heads":
+        """For a write to several layers' caches, those of one layer."""
+        layers = getattr(op, "layers", 1)
+        heads, kv_heads = op.heads // layers, op.kv_heads // layers
         page_size, by_head = (op.page_size, op.layout == "HND") if isinstance(op, CacheOp) else (0, False)
-        strides = (op.head_dim, page_size * op.head_dim) if by_head else (op.kv_heads * op.head_dim, op.head_dim)
-        group = op.heads // op.kv_heads
-        return cls(op.heads, op.kv_heads, group, op.head_dim, power_of_two(op.head_dim, 16), page_size, *strides)
+        strides = (op.head_dim, page_size * op.head_dim) if by_head else (kv_heads * op.head_dim, op.head_dim)
+        return cls(heads, kv_heads, heads // kv_heads, op.head_dim, power_of_two(op.head_dim, 16), page_size, *strides)
 
 
 @dataclass(frozen=True)

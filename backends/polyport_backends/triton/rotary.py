@@ -1,5 +1,6 @@
 """Head norm, rope and the cache write in one pass, in place."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -14,9 +15,10 @@ from polyport.registry.kernel import Claim, Ops, Steps
 from polyport_backends.triton.heads import Heads, Strides, cache_offset, load_heads, store_heads
 from polyport_backends.triton.launch import TritonKernel, await_inputs, let_next_start, power_of_two, weight_of
 
+_ROPE_FIELDS = ("rotary_dim", "interleaved", "scaling", "sections", "interleaved_sections", "restarts", "only")
 PREPARATION = (
     Claim(HeadNorm, "offset", optional=True),
-    Claim(Rope, "rotary_dim", "interleaved", "scaling", "sections", "interleaved_sections", optional=True),
+    Claim(Rope, *_ROPE_FIELDS, optional=True),
     Claim(CacheWrite, "layout", "page_size", optional=True),
 )
 
@@ -29,6 +31,7 @@ class Rotation:
     rotary_dim: int
     shift: int
     """From the first channel of a pair to the second."""
+    only: str | None
 
 
 @triton.jit(do_not_specialize=["axis_stride"], do_not_specialize_on_alignment=["POSITIONS"])
@@ -96,26 +99,33 @@ def _rotate_in_place(
     return y
 
 
-@triton.jit(do_not_specialize_on_alignment=["SLOTS"])
+@triton.jit(do_not_specialize=["layer_slots"], do_not_specialize_on_alignment=["SLOTS"])
 def _prepare(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, STRIDES: tl.constexpr, Q_GAIN: tl.tensor, K_GAIN: tl.tensor,
-    ANGLES: tl.tensor, SLOTS: tl.tensor, KEYS: tl.tensor, VALUES: tl.tensor,
+    ANGLES: tl.tensor, SLOTS: tl.tensor, KEYS: tl.tensor, VALUES: tl.tensor, layer_slots: tl.tensor,
     H: tl.constexpr, R: tl.constexpr, TILE: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    """One row of one layer."""
     let_next_start(EARLY)
-    row = tl.program_id(0).to(tl.int64)
+    row, layer = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    Q, K, V = (
+        Q + layer * H.heads * STRIDES.q_head,
+        K + layer * H.kv_heads * STRIDES.k_head,
+        V + layer * H.kv_heads * STRIDES.v_head,
+    )
     await_inputs(EARLY)
     q_factors, k_factors = head_factors(Q_GAIN, ANGLES, row, H, R), head_factors(K_GAIN, ANGLES, row, H, R)
-    for first in tl.static_range(0, tl.constexpr(H.heads), TILE):
+    for first in tl.static_range(0, tl.constexpr(0 if R.only == "k" else H.heads), TILE):
         heads = first + tl.arange(0, TILE)
         _rotate_in_place(Q + row * STRIDES.q_row + heads * STRIDES.q_head, heads < H.heads, q_factors, H, R)
-    for first in tl.static_range(0, tl.constexpr(H.kv_heads), TILE):
+    for first in tl.static_range(0, tl.constexpr(0 if R.only == "q" else H.kv_heads), TILE):
         heads = first + tl.arange(0, TILE)
         valid = heads < H.kv_heads
         k = _rotate_in_place(K + row * STRIDES.k_row + heads * STRIDES.k_head, valid, k_factors, H, R)
         if KEYS is not None:
             v = load_heads(V + row * STRIDES.v_row + heads * STRIDES.v_head, valid, H)
-            write_cache(KEYS, VALUES, tl.load(SLOTS + row), heads, valid, k, v, H)
+            slot = tl.load(SLOTS + row)
+            write_cache(KEYS, VALUES, tl.where(slot < 0, slot, slot + layer * layer_slots), heads, valid, k, v, H)
 
 
 @triton.jit
@@ -132,12 +142,18 @@ def write_cache(
 class RotatingKernel(TritonKernel):
     """Its first three claims are `PREPARATION`."""
 
+    @classmethod
+    def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
+        norm, rope, write, *attention = ops
+        if rope and rope.only and (norm or (write if rope.only == "q" else attention)):
+            yield "fuses nothing that uses what the rope leaves alone"
+
     def __init__(self, ops: Ops, platform: Platform) -> None:
         super().__init__(ops, platform)
         norm, rope = ops[:2]
         self.heads = Heads.of([op for op in ops if op][-1])
         turning = (2 * rope.pairs, 1 if rope.interleaved else rope.pairs) if rope else (0, 1)
-        self.rotation = Rotation(norm and norm.eps, norm.offset if norm else 0.0, *turning)
+        self.rotation = Rotation(norm and norm.eps, norm.offset if norm else 0.0, *turning, rope and rope.only)
         self._rope = rope and (rope.axes().to(platform.device), rope.frequencies().to(platform.device))
 
     def angles(self, batch: Batch) -> Tensor | None:
@@ -153,7 +169,7 @@ class RotatingKernel(TritonKernel):
 
 
 class PrepareHeads(RotatingKernel):
-    claims = PREPARATION
+    claims = (*PREPARATION[:2], Claim(CacheWrite, "layout", "page_size", "layers", optional=True))
 
     def plan(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         return batch.slots, self.angles(batch)
@@ -161,8 +177,10 @@ class PrepareHeads(RotatingKernel):
     def run(self, plan: tuple[Tensor, Tensor | None], steps: Steps, *tensors: Tensor) -> Tensors:
         (slots, angles), (norm, _, write), (q, k, v) = plan, steps, tensors
         pools = (write.cache.keys, write.cache.values) if write else (None, None)
-        _prepare[(q.shape[0],)](
+        layers = write.op.layers if write else 1
+        layer_slots = write.cache.keys.shape[0] // layers * write.op.page_size if write else 0
+        _prepare[(q.shape[0], layers)](
             q, k, v, Strides.of(q, k, v), weight_of(norm, "q"), weight_of(norm, "k"), angles, slots, *pools,
-            self.heads, self.rotation, power_of_two(min(self.heads.heads, 8)), **self.launch,
+            layer_slots, self.heads, self.rotation, power_of_two(min(self.heads.heads, 8)), **self.launch,
         )  # fmt: skip
         return tensors

@@ -1,4 +1,4 @@
-"""Norms and activations on their own, for steps too large to fuse them into a product."""
+"""Norms, activations and gates on their own, where no product fuses them."""
 
 import torch
 import triton
@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from polyport.batch import Batch
-from polyport.ops import GatedActivation, Norm, Tensors
+from polyport.ops import Gate, GatedActivation, Norm, PlainActivation, Scale, Tensors
 from polyport.registry.kernel import Claim, Steps
 from polyport_backends.triton.launch import TritonKernel, await_inputs, ceil_div, let_next_start, power_of_two
 
@@ -29,15 +29,42 @@ def activate(x: tl.tensor, OP: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _activate(X: tl.tensor, Y: tl.tensor, OP: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr) -> None:
+def _elementwise(
+    X: tl.tensor, SCALES: tl.tensor, Y: tl.tensor, OP: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:  # fmt: skip
     let_next_start(EARLY)
     blocks: tl.constexpr = (OP.width + BLOCK - 1) // BLOCK
     row = (tl.program_id(0) // blocks).to(tl.int64)
     columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     await_inputs(EARLY)
-    gate = tl.load(X + row * 2 * OP.width + columns, columns < OP.width).to(tl.float32)
-    up = tl.load(X + (row * 2 + 1) * OP.width + columns, columns < OP.width).to(tl.float32)
-    tl.store(Y + row * OP.width + columns, activate(gate, OP) * up, columns < OP.width)
+    X += row * (2 if GATED else 1) * OP.width + columns
+    x = tl.load(X, columns < OP.width).to(tl.float32)
+    y = activate(x, OP) if SCALES is None else x * (1 + tl.load(SCALES + columns, columns < OP.width).to(tl.float32))
+    if GATED:
+        y *= tl.load(X + OP.width, columns < OP.width).to(tl.float32)
+    tl.store(Y + row * OP.width + columns, y, columns < OP.width)
+
+
+@triton.jit
+def _gate(
+    GATES: tl.tensor, X: tl.tensor, GAIN: tl.tensor, Y: tl.tensor, GATE_ROW: tl.constexpr,
+    OP: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    let_next_start(EARLY)
+    blocks: tl.constexpr = (OP.heads + HEADS - 1) // HEADS
+    row = (tl.program_id(0) // blocks).to(tl.int64)
+    heads, channels = (tl.program_id(0) % blocks * HEADS + tl.arange(0, HEADS))[:, None], tl.arange(0, DIM)[None, :]
+    columns, inside = heads * OP.head_dim + channels, (heads < OP.heads) & (channels < OP.head_dim)
+    if GAIN is not None:
+        gain = tl.load(GAIN + channels, channels < OP.head_dim).to(tl.float32)
+    await_inputs(EARLY)
+    x = tl.load(X + row * OP.width + columns, inside, 0.0).to(tl.float32)
+    gate = tl.load(GATES + row * GATE_ROW + columns, inside).to(tl.float32)
+    if GAIN is not None:
+        x *= tl.rsqrt(tl.sum(x * x, 1) / OP.head_dim + OP.eps)[:, None] * gain
+    x *= tl.sigmoid(gate) * gate if OP.activation == "silu" else tl.sigmoid(gate)
+    tl.store(Y + row * OP.width + columns, x, inside)
 
 
 @triton.jit
@@ -60,13 +87,38 @@ def _normalise(
     tl.store(Y + at, y, inside)
 
 
-class Activate(TritonKernel):
-    claims = (Claim(GatedActivation, "activation"),)
-
+class _Elementwise(TritonKernel):
     def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
         [op], [x], block = self.ops, tensors, 2048
         y = x.new_empty(x.shape[0], op.width)
-        _activate[(x.shape[0] * ceil_div(op.width, block),)](x, y, op, block, **self.launch)
+        _elementwise[(x.shape[0] * ceil_div(op.width, block),)](
+            x, steps[0].tensor("weight"), y, op, isinstance(op, GatedActivation), block, **self.launch
+        )
+        return (y,)
+
+
+class Activate(_Elementwise):
+    claims = (Claim(GatedActivation, "activation"),)
+
+
+class ActivatePlainly(_Elementwise):
+    claims = (Claim(PlainActivation, "activation"),)
+
+
+class Rescale(_Elementwise):
+    claims = (Claim(Scale),)
+
+
+class ApplyGate(TritonKernel):
+    claims = (Claim(Gate, "activation", "eps"),)
+
+    def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
+        [op], (gates, x) = self.ops, tensors
+        y, dim = torch.empty_like(x), power_of_two(op.head_dim)
+        heads = max(1024 // dim, 1)
+        _gate[(x.shape[0] * ceil_div(op.heads, heads),)](
+            gates, x, steps[0].tensor("weight"), y, gates.stride(0), op, heads, dim, **self.launch
+        )
         return (y,)
 
 

@@ -1,6 +1,7 @@
 """Example batches, made awkward on purpose: shuffled pages, boundary lengths and padding rows."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 
 from polyport.batch import Batch, RowKind
+from polyport.state import StateSlots
 
 
 class Extent(NamedTuple):
@@ -22,6 +24,8 @@ PADDING = Extent(RowKind.DECODE, 1, 0)
 _MENU = (
     *(Extent(RowKind.DECODE, 1, context) for context in (333, 17, 16, 2, 129)),
     PADDING,
+    *(Extent(RowKind.VERIFY, rows, context) for rows, context in ((4, 18), (1, 40), (7, 330), (2, 3), (19, 140))),
+    Extent(RowKind.VERIFY, 1, 0),
     Extent(RowKind.CONTINUED, 12, 32),
     Extent(RowKind.CONTINUED, 1, 65),
     Extent(RowKind.CONTINUED, 37, 300),
@@ -29,19 +33,21 @@ _MENU = (
     Extent(RowKind.FRESH, 1, 1),
     Extent(RowKind.FRESH, 150, 150),
 )
-_PROMPT_PADDING = (Extent(RowKind.CONTINUED, 3, 0), Extent(RowKind.CONTINUED, 0, 0))
+_RECORDED_PADDING = (Extent(RowKind.VERIFY, 0, 0), Extent(RowKind.CONTINUED, 3, 0), Extent(RowKind.CONTINUED, 0, 0))
 """Only a kernel that can be recorded meets these."""
 
 
 def example_extents(kinds: RowKind, rows: range, padded_prompts: bool = False) -> list[Extent]:
     """Sequences of these kinds, whose row count together lies in `rows`."""
-    menu = [extent for extent in (*_MENU, *_PROMPT_PADDING * padded_prompts) if extent.kind in kinds]
+    kinds &= ~RowKind.VERIFY if RowKind.DECODE in kinds else kinds
+    menu = [extent for extent in (*_MENU, *_RECORDED_PADDING * padded_prompts) if extent.kind in kinds]
+    menu.sort(key=lambda extent: extent.kind in RowKind.PROMPT)
     chosen: list[Extent] = []
     for extent in menu:
         if sum(other.rows for other in chosen) + extent.rows < rows.stop:
             chosen.append(extent)
     short = rows.start - sum(extent.rows for extent in chosen)
-    if short > 0 and chosen[-1].kind == RowKind.DECODE:
+    if short > 0 and chosen[-1].kind not in RowKind.PROMPT:
         chosen += [menu[1]] * short
     elif short > 0:
         at = max(index for index, extent in enumerate(chosen) if extent.context)
@@ -71,4 +77,24 @@ def example_batch(
         )
         if axes > 1:
             positions = (positions - random.integers(0, 40, (axes, len(positions)))).clip(0)
-    return Batch.from_host(kinds, rows, contexts, table, page_size, device, positions), len(pool)
+    batch = Batch.from_host(kinds, rows, contexts, table, page_size, device, positions)
+    return replace(batch, states=_example_states(extents, device)), len(pool)
+
+
+def _example_states(extents: Sequence[Extent], device: torch.device) -> StateSlots:
+    """Most sequences overwrite their source. Every third one starts from a snapshot, which those share."""
+    unused = iter(range(2, 2**31))
+    sources, targets = [], []
+    for index, (kind, rows, context) in enumerate(extents):
+        own = [-1] * rows
+        resumes, is_prompt = context > rows, kind in RowKind.PROMPT
+        if context:
+            snapshots = (
+                [row for row in (0, 22) if rows > 30] if index % 2 else [row for row in (3, 9) if row < rows - 1]
+            )
+            for row in (*snapshots, rows - 1) if is_prompt else range(rows):
+                own[row] = next(unused)
+        sources.append(-1 if not resumes else 1 if index % 3 == 1 else own[-1 if is_prompt else 0])
+        targets += own
+    arrays = [np.array(each, np.int32) for each in (sources, targets)]
+    return StateSlots(arrays[0], arrays[1], *(torch.tensor(each, device=device) for each in arrays))

@@ -7,12 +7,17 @@ from typing import Any, NamedTuple
 
 import torch
 
+from polyport.batch import RowKind
 from polyport.conformance.batches import Extent, example_extents
 from polyport.kv_cache import cache_formats
 from polyport.ops import (
     OPS,
     Add,
     CacheWrite,
+    CausalConv,
+    DeltaRule,
+    Experts,
+    Gate,
     GatedActivation,
     HeadNorm,
     Keep,
@@ -20,13 +25,17 @@ from polyport.ops import (
     Norm,
     Op,
     PagedAttention,
+    PlainActivation,
     Rope,
+    Split,
     SplitHeads,
 )
 from polyport.ops.cache import in_format
+from polyport.ops.recurrent import in_state_format
 from polyport.ops.rope import YarnScaling
 from polyport.platform import Platform
 from polyport.registry.kernel import Candidate, Kernel, candidates
+from polyport.state import STATE_FORMATS
 
 
 class Case(NamedTuple):
@@ -39,21 +48,25 @@ def accepted_cases(
 ) -> Iterator[Case]:
     """Every case to which one of the kernels has no objection, with its fewest rows and with many."""
     runs: list[tuple[Op, ...]] = [(op,) for kind in OPS if not kind.free for op in kind.cases(dtype)]
-    runs += [layer[start:] for layer in _layers(dtype) for start in range(len(layer))]
+    runs += [layer[start:] for layer in (*_layers(dtype), *_other_blocks(dtype)) for start in range(len(layer))]
     for kernel in kernels:
         offered = dict.fromkeys(found for run in runs for found in candidates(backend, kernel, run))
         for candidate in dict.fromkeys(filter(None, (in_accepted_format(each, platform) for each in offered))):
-            yield from (Case(candidate, extents) for extents in _batches(kernel))
+            yield from (Case(candidate, extents) for extents in _batches(candidate))
 
 
 def in_accepted_format(candidate: Candidate, platform: Platform) -> Candidate | None:
-    """In the case's own cache format, or else in the first that the kernel takes."""
-    formats = cache_formats(candidate.kernel.custom_layouts)
-    others = (replace(candidate, ops=in_format(candidate.ops, form)) for form in formats)
+    """In the case's own cache and state formats, or else in the first that the kernel takes."""
+    cached = (in_format(candidate.ops, form) for form in cache_formats(candidate.kernel.custom_layouts))
+    recurrent = (in_state_format(candidate.ops, form) for form in STATE_FORMATS)
+    others = (replace(candidate, ops=ops) for ops in chain(cached, recurrent))
     return next((each for each in chain([candidate], others) if not each.objections(platform)), None)
 
 
-def _batches(kernel: type[Kernel]) -> Iterator[list[Extent]]:
+def _batches(candidate: Candidate) -> Iterator[list[Extent]]:
+    kernel = candidate.kernel
+    if RowKind.DECODE | RowKind.VERIFY in kernel.kinds and any(op.per_sequence for op in candidate.run):
+        yield example_extents(RowKind.VERIFY, kernel.rows, padded_prompts=bool(kernel.recorded_by))
     yield example_extents(kernel.kinds, kernel.rows[:1])
     if len(kernel.rows) > 1:
         yield example_extents(kernel.kinds, kernel.rows, padded_prompts=bool(kernel.recorded_by))
@@ -84,6 +97,34 @@ def _layers(dtype: torch.dtype) -> Iterator[tuple[Op, ...]]:
     rope = replace(rope, interleaved=True, sections=(6, 6, 6), interleaved_sections=True)
     attention = replace(attention, window=None, alibi_slopes=(0.3, 0.1, 0.02), sqrt_alibi=True)
     yield _layer(50, rope, attention, activation, plain=False)
+
+
+def _other_blocks(dtype: torch.dtype) -> Iterator[tuple[Op, ...]]:
+    """Gated attention, a delta net, experts, SwiftKV's bulk write and late attention, and a vision tower's MLP."""
+
+    def linear(in_features: int, out_features: int, bias: bool = False) -> Linear:
+        return Linear(dtype=dtype, in_features=in_features, out_features=out_features, bias=bias)
+
+    add = Add(dtype=dtype, width=96)
+    heads: dict[str, Any] = {"dtype": dtype, "heads": 4, "kv_heads": 2, "head_dim": 256}
+    rope = Rope(**heads, theta=1e7, max_positions=131072, rotary_dim=64)
+    yield (
+        *(Split(dtype=dtype, first=1024, rest=rope.packed_width), SplitHeads(**heads, strided=True)),
+        *(HeadNorm(**heads, eps=1e-6, offset=1.0), replace(rope, sections=(11, 11, 10), interleaved_sections=True)),
+        *(CacheWrite(**heads), PagedAttention(**heads, scale=0.0625), Gate(dtype=dtype, heads=4, head_dim=256)),
+        *(linear(1024, 96), add),
+    )
+    rule = DeltaRule(dtype=dtype, key_heads=2, value_heads=4, key_dim=128, value_dim=128)
+    gate = Gate(dtype=dtype, heads=4, head_dim=128, activation="silu", eps=1e-6)
+    yield CausalConv(dtype=dtype, channels=rule.channels, taps=4), rule, gate, linear(512, 96), add
+    yield Experts(dtype=dtype, width=96, inner=32, experts=12, top_k=3, shared=True), add
+    heads |= {"head_dim": 64}
+    rope = Rope(**heads, theta=1e4, max_positions=131072)
+    yield SplitHeads(**heads, only="q"), replace(rope, only="q"), PagedAttention(**heads, scale=0.125)
+    heads |= {"heads": 6, "kv_heads": 6}
+    yield SplitHeads(**heads, only="kv"), replace(rope, **heads, only="k"), CacheWrite(**heads, layers=3)
+    norm = Norm(dtype=dtype, width=96, eps=1e-6, subtract_mean=True, bias=True)
+    yield norm, linear(96, 200, bias=True), PlainActivation(dtype=dtype, width=200, activation="gelu_tanh")
 
 
 def _layer(

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 import polyport
+from polyport.batch import RowKind
 from polyport.conformance.cases import Case, accepted_cases
 from polyport.conformance.isolation import Trials
 from polyport.ops import OPS, Attention, AttentionOp, Op
@@ -17,7 +18,7 @@ from polyport.registry.discovery import Catalogue
 from polyport.registry.reference import reference_kernel
 from polyport.registry.rules import REFERENCE
 
-_NOT_FEATURES = ("role", "layout", "page_size")
+_NOT_FEATURES = ("role", "layout", "page_size", "state_layout", "state_dtype", "strided")
 
 
 def cases_of(backend: str, platform: Platform, catalogue: Catalogue, dtypes: Sequence[torch.dtype] = ()) -> list[Case]:
@@ -37,7 +38,7 @@ def features(case: Case) -> Iterator[str]:
     for op in (op for op in case.candidate.run if not op.free):
         details = _options(op)
         if isinstance(op, AttentionOp):
-            kinds = [str(kind.name).lower() for kind in case.candidate.kernel.kinds]
+            kinds = [str(kind.name).lower() for kind in case.candidate.kernel.kinds & ~RowKind.VERIFY]
             details += ["cache-less"] if isinstance(op, Attention) else kinds
             details.append(f"head size {op.head_dim}")
         yield from (dtype_name(op.dtype), op.name, *(f"{op.name}: {detail}" for detail in details))

@@ -11,10 +11,11 @@ from polyport.batch import Batch
 from polyport.conformance.batches import Extent, example_batch
 from polyport.conformance.guards import Guards
 from polyport.kv_cache import CacheFormat, CustomLayout, KVCache
-from polyport.ops import CacheOp, Op, PagedAttention, Rope, Step
+from polyport.ops import CacheOp, Op, PagedAttention, RecurrentOp, Rope, Step
 from polyport.platform import Platform
 from polyport.registry.kernel import Candidate, line_up, stack_effect
-from polyport.weights import PLAIN, Weight
+from polyport.state import State
+from polyport.weights import PLAIN
 
 
 @dataclass
@@ -39,11 +40,13 @@ def make_scene(candidate: Candidate, platform: Platform, extents: Sequence[Exten
     batch, pages = example_batch(extents, form.page_size, device, axes, shift)
     steps = []
     for op in run:
-        step = Step(op, {name: Weight(shape, op.dtype) for name, shape in op.weight_shapes().items()})
+        step = Step(op, op.declare_weights())
         for weight in step.weights.values():
             if packed and len(weight.shape) > 1:
                 weight.layout = candidate.kernel.matrix_layout(op, platform) or PLAIN
             weight.fill_randomly(generator)
+        if isinstance(op, RecurrentOp):
+            step.state = _example_state(op, batch, generator)
         steps.append(step)
     inputs: list[Tensor] = []
     for op, borrowed in zip(run, stack_effect(run), strict=True):
@@ -51,15 +54,27 @@ def make_scene(candidate: Candidate, platform: Platform, extents: Sequence[Exten
             inputs[:0] = op.example_inputs(batch, generator)[:borrowed]
     if cached is None:
         return Scene(steps, batch, inputs, None)
-    cache = KVCache(cached.kv_heads, cached.head_dim, cached.dtype)
+    count = getattr(cached, "layers", 1)
+    sizes = cached.kv_heads // count, cached.head_dim, cached.dtype
+    cache = KVCache(*sizes, layers=tuple(KVCache(*sizes) for _ in range(count)) if count > 1 else ())
     cache.allocate(pages, form, device)
     _fill_history(cache, batch, generator, 99.0 if candidate.kernel.needs_clean_pages else torch.nan)
     for step in steps:
         step.cache = cache
-    if isinstance(run[0], PagedAttention):
+    if isinstance(cached, PagedAttention):  # no op of the run writes this step's keys and values
         real = batch.slots >= 0
-        cache.write(batch.slots[real], inputs[-2][real], inputs[-1][real])
+        k, v = inputs[-2:] if run[0] is cached else cached.example_inputs(batch, generator)[1:]
+        cache.write(batch.slots[real], k[real], v[real])
     return Scene(steps, batch, inputs, cache)
+
+
+def _example_state(op: RecurrentOp, batch: Batch, generator: torch.Generator) -> State:
+    """NaN wherever no sequence starts."""
+    state, sources = State(), sorted(set(batch.states.host_sources.tolist()) - {-1})
+    state.allocate(max(batch.states.host_targets.max(), 1) + 2, op.state_shape, op.stored_dtype, generator.device)
+    values = torch.randn(len(sources), *op.state_shape, generator=generator, device=generator.device)
+    state.data.fill_(torch.nan)[sources] = values.to(op.stored_dtype)
+    return state
 
 
 def _fill_history(cache: KVCache, batch: Batch, generator: torch.Generator, litter: float) -> None:
@@ -81,12 +96,15 @@ def run_references(run: Sequence[Op], scene: Scene) -> list[Tensor]:
 
 
 def trial(candidate: Candidate, platform: Platform, extents: Sequence[Extent]) -> str | None:
-    """How the kernel's outputs or cache differ from the reference's, or None if they agree."""
+    """How the kernel's outputs, cache or state differ from the reference's, or None if they agree."""
     ours, theirs = make_scene(candidate, platform, extents), make_scene(candidate, platform, extents, packed=False)
     guards = Guards()
     ours.inputs = list(map(guards.enclose, ours.inputs))
     if ours.cache and not any(isinstance(getattr(op, "layout", None), CustomLayout) for op in candidate.run):
         ours.cache.keys, ours.cache.values = guards.enclose(ours.cache.keys), guards.enclose(ours.cache.values)
+    states = [(own, other.state) for own, other in zip(ours.steps, theirs.steps, strict=True) if own.state]
+    for step, _ in states:
+        step.state.data = guards.enclose(step.state.data)
     kernel = candidate.kernel(candidate.ops, platform)
     platform.fence().synchronize()  # kernels may read weights and old pages ahead of their turn
     actual = kernel.run(kernel.plan(ours.batch), line_up(candidate.ops, ours.steps), *ours.inputs)
@@ -102,6 +120,7 @@ def trial(candidate: Candidate, platform: Platform, extents: Sequence[Extent]) -
     if ours.cache and theirs.cache:
         pairs["the key cache"] = ours.cache.keys.flatten(0, 1), theirs.cache.keys.flatten(0, 1)
         pairs["the value cache"] = ours.cache.values.flatten(0, 1), theirs.cache.values.flatten(0, 1)
+    pairs |= {f"the state of {step.op.name}": (step.state.data, other.data) for step, other in states}
     # The reference rounds after each op and a fused kernel does not, so independent errors add up.
     tolerance = math.hypot(*(op.tolerance for op in candidate.run if not op.free))
     for name, (x, y) in pairs.items():
@@ -112,7 +131,7 @@ def trial(candidate: Candidate, platform: Platform, extents: Sequence[Extent]) -
 
 
 def worst_row_error(actual: Tensor, expected: Tensor) -> float:
-    """NaN counts as right only where the reference has it too: in cache memory that nothing wrote."""
+    """NaN counts as right only where the reference has it too: in memory that nothing wrote."""
     unwritten = actual.isnan() & expected.isnan()
     actual, expected = (x.float().masked_fill(unwritten, 0).reshape(len(x), -1) for x in (actual, expected))
     return ((actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-6)).max().item()

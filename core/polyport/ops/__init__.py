@@ -5,24 +5,28 @@ from typing import TYPE_CHECKING, Any
 from polyport.ops.attention import Attention, AttentionOp, PagedAttention
 from polyport.ops.base import Op, Step, Tensors
 from polyport.ops.cache import CacheOp, CacheWrite, PageCopy
-from polyport.ops.dense import Embedding, GatedActivation, Linear
+from polyport.ops.dense import Embedding, GatedActivation, Linear, PlainActivation
+from polyport.ops.experts import Experts
+from polyport.ops.gates import Gate, Scale
 from polyport.ops.norms import HeadNorm, Norm
+from polyport.ops.recurrent import CausalConv, DeltaRule, RecurrentOp
 from polyport.ops.rope import Rope
 from polyport.ops.sampling import Sample
-from polyport.ops.stack import Add, HeadsOp, Keep, SplitHeads
+from polyport.ops.stack import Add, HeadsOp, Keep, Split, SplitHeads, Swap
 
 if TYPE_CHECKING:
     from polyport.ops.standalone import BoundOps
 
 OPS: tuple[type[Op], ...] = (
     Embedding, Keep, Norm, Linear, SplitHeads, HeadNorm, Rope, CacheWrite, PageCopy, PagedAttention, Attention,
-    GatedActivation, Add, Sample,
+    GatedActivation, PlainActivation, Split, CausalConv, DeltaRule, Gate, Swap, Experts, Scale, Add, Sample,
 )  # fmt: skip
 
 __all__ = [
-    "OPS", "Add", "Attention", "AttentionOp", "CacheOp", "CacheWrite", "Embedding", "GatedActivation", "HeadNorm",
-    "HeadsOp", "Keep", "Linear", "Norm", "Op", "PageCopy", "PagedAttention", "Rope", "Sample", "SplitHeads", "Step",
-    "Tensors", "bind",
+    "OPS", "Add", "Attention", "AttentionOp", "CacheOp", "CacheWrite", "CausalConv", "DeltaRule", "Embedding",
+    "Experts", "Gate", "GatedActivation", "HeadNorm", "HeadsOp", "Keep", "Linear", "Norm", "Op", "PageCopy",
+    "PagedAttention", "PlainActivation", "RecurrentOp", "Rope", "Sample", "Scale", "Split", "SplitHeads", "Step",
+    "Swap", "Tensors", "bind",
 ]  # fmt: skip
 
 

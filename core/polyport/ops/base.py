@@ -11,6 +11,7 @@ from torch import Tensor
 
 from polyport.batch import Batch
 from polyport.kv_cache import KVCache
+from polyport.state import State
 from polyport.weights import Shape, Weight
 
 ROLES = ("decoder", "vision", "draft")
@@ -66,6 +67,13 @@ class Op:
     def weight_shapes(self) -> dict[str, Shape]:
         return {}
 
+    @property
+    def weight_dtype(self) -> torch.dtype:
+        return self.dtype
+
+    def declare_weights(self) -> dict[str, Weight]:
+        return {name: Weight(shape, self.weight_dtype) for name, shape in self.weight_shapes().items()}
+
     def example_inputs(self, batch: Batch, generator: torch.Generator) -> Tensors:
         return tuple(self._random((batch.rows, *shape), generator) for shape in self.row_shapes())
 
@@ -74,20 +82,25 @@ class Op:
         return (slice(batch.host_query_starts[first], batch.host_query_starts[stop]),) * self.inputs
 
     def shrunk(self) -> Self:
-        """A spec with the same inputs that is cheap to probe: a whole vocabulary is not."""
+        """A spec that is cheap to probe: a whole vocabulary is not, nor hundreds of experts."""
         return self
 
     def _random(self, shape: Shape, generator: torch.Generator) -> Tensor:
         return torch.randn(shape, generator=generator, device=generator.device).to(self.dtype)
 
+    def _random_view(self, rows: int, width: int, generator: torch.Generator) -> Tensor:
+        """Some columns of a wider tensor."""
+        return self._random((rows, width + 48), generator)[:, 16 : 16 + width]
+
 
 @dataclass(eq=False)
 class Step:
-    """An op at one place in a model, with the weights and the cache that it uses there."""
+    """An op at one place in a model, with the weights and the memory that it uses there."""
 
     op: Any
     weights: dict[str, Weight] = field(default_factory=dict)
     cache: KVCache = None  # type: ignore[assignment]  # only cache ops read it, and they always have one
+    state: State = None  # type: ignore[assignment]  # the same, for recurrent ops
 
     def tensor(self, name: str) -> Tensor | None:
         """A weight's data in its agreed layout, or None if this op has no such weight."""

@@ -34,16 +34,22 @@ class CacheWrite(CacheOp):
 
     name = "cache_write"
 
+    layers: int = 1
+    """The heads of k and v are those of this many layers in turn, which are the `layers` of the cache."""
+
     def reference(self, batch: Batch, step: Step, *tensors: Tensor) -> Tensors:
-        _, k, v = tensors
         real = batch.slots >= 0
-        step.cache.write(batch.slots[real], k[real], v[real])
+        keys, values = (x[real].chunk(self.layers, dim=1) for x in tensors[1:])
+        for cache, k, v in zip(step.cache.layers or [step.cache], keys, values, strict=True):
+            cache.write(batch.slots[real], k, v)
         return tensors
 
     @classmethod
     def cases(cls, dtype: torch.dtype) -> Iterator[Op]:
         yield cls(dtype=dtype, heads=4, kv_heads=2, head_dim=64)
         yield cls(dtype=dtype, heads=3, kv_heads=3, head_dim=72, layout="HND", page_size=32)
+        yield cls(dtype=dtype, heads=12, kv_heads=12, head_dim=64, layers=4)
+        yield cls(dtype=dtype, heads=6, kv_heads=6, head_dim=72, layers=3, layout="HND")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""Embedding, linear layers and the gated activation. Their inputs are contiguous."""
+"""Embedding, linear layers and activations. Their inputs are contiguous."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from polyport.ops.base import Op, Step, Tensors
 from polyport.weights import Shape
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
-_ACTIVATIONS = {
+ACTIVATIONS = {
     "silu": partial(functional.silu),
     "gelu": partial(functional.gelu),
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
@@ -105,7 +105,7 @@ class GatedActivation(Op):
 
     def reference(self, batch: Batch, step: Step, *tensors: Tensor) -> Tensors:
         gate, up = tensors[0].float().chunk(2, dim=1)
-        return ((_ACTIVATIONS[self.activation](gate) * up).to(self.dtype),)
+        return ((ACTIVATIONS[self.activation](gate) * up).to(self.dtype),)
 
     def row_shapes(self) -> tuple[Shape, ...]:
         return ((2 * self.width,),)
@@ -115,3 +115,24 @@ class GatedActivation(Op):
         yield cls(dtype=dtype, width=1100)
         yield cls(dtype=dtype, width=64, activation="gelu")
         yield cls(dtype=dtype, width=75, activation="gelu_tanh")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlainActivation(Op):
+    """x -> activation(x)."""
+
+    name = "plain_activation"
+
+    width: int
+    activation: Activation = "silu"
+
+    def reference(self, batch: Batch, step: Step, *tensors: Tensor) -> Tensors:
+        return (ACTIVATIONS[self.activation](tensors[0].float()).to(self.dtype),)
+
+    def row_shapes(self) -> tuple[Shape, ...]:
+        return ((self.width,),)
+
+    @classmethod
+    def cases(cls, dtype: torch.dtype) -> Iterator[Op]:
+        yield cls(dtype=dtype, width=2100, activation="gelu_tanh")
+        yield cls(dtype=dtype, width=75, activation="gelu")

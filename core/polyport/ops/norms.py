@@ -12,7 +12,7 @@ from polyport.ops.stack import HeadsOp
 from polyport.weights import Shape
 
 
-def _rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * gain
 
 
@@ -33,7 +33,7 @@ class Norm(Op):
         x = tensors[0].float()
         if self.subtract_mean:
             x = x - x.mean(-1, keepdim=True)
-        y = _rms_norm(x, step.weights["weight"].data.float() + self.offset, self.eps)
+        y = rms_norm(x, step.weights["weight"].data.float() + self.offset, self.eps)
         return ((y + step.weights["bias"].data if self.bias else y).to(self.dtype),)
 
     def weight_shapes(self) -> dict[str, Shape]:
@@ -61,7 +61,7 @@ class HeadNorm(HeadsOp):
 
     def reference(self, batch: Batch, step: Step, *tensors: Tensor) -> Tensors:
         q, k = (
-            _rms_norm(x.float(), step.weights[name].data.float() + self.offset, self.eps).to(self.dtype)
+            rms_norm(x.float(), step.weights[name].data.float() + self.offset, self.eps).to(self.dtype)
             for name, x in zip("qk", tensors, strict=False)
         )
         return q, k, tensors[2]

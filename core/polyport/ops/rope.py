@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -81,6 +82,10 @@ class Rope(HeadsOp):
     """For three-axis positions: how many pairs follow time, height and width."""
     interleaved_sections: bool = False
     """The axes take turns, pair by pair, instead of one block each."""
+    restarts: bool = False
+    """Each section has the frequencies of a whole rope of its own size, as in vision towers."""
+    only: Literal["q", "k"] | None = None
+    """Rotate just this one. The other may be a view of the same memory."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -99,7 +104,8 @@ class Rope(HeadsOp):
         return self.scaling.amplitude if self.scaling else 1.0
 
     def frequencies(self) -> Tensor:
-        plain = 1.0 / self.theta ** (torch.arange(self.pairs, dtype=torch.float32) / self.pairs)
+        sizes = self.sections if self.sections and self.restarts else (self.pairs,)
+        plain = 1.0 / self.theta ** torch.cat([torch.arange(size, dtype=torch.float32) / size for size in sizes])
         return self.scaling.stretch(plain, self.theta) if self.scaling else plain
 
     def axes(self) -> Tensor:
@@ -130,7 +136,7 @@ class Rope(HeadsOp):
             y[..., first], y[..., second] = a * cos - b * sin, b * cos + a * sin
             return y
 
-        return rotate(q), rotate(k), v
+        return q if self.only == "k" else rotate(q), k if self.only == "q" else rotate(k), v
 
     @classmethod
     def cases(cls, dtype: torch.dtype) -> Iterator[Op]:
@@ -141,6 +147,9 @@ class Rope(HeadsOp):
         yield replace(plain, head_dim=80, rotary_dim=20, interleaved=True, scaling=LinearScaling(factor=4))
         yield replace(plain, sections=(8, 12, 12))
         yield replace(plain, head_dim=256, rotary_dim=64, sections=(11, 11, 10), interleaved_sections=True)
+        yield replace(plain, head_dim=72, sections=(0, 18, 18), restarts=True)
+        yield replace(plain, only="q")
+        yield replace(plain, only="k")
         yield replace(plain, scaling=YarnScaling(factor=4, amplitude=1.14, original_context=4096))
         llama3 = Llama3Scaling(factor=8, original_context=8192, low_freq_factor=1, high_freq_factor=4)
         yield replace(plain, head_dim=128, theta=5e5, scaling=llama3)

@@ -1,7 +1,8 @@
-"""Ops that arrange the stack: the residual connection, and the split into heads."""
+"""Ops that arrange the stack: the residual connection, and views."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -27,6 +28,42 @@ class Keep(Op):
 
     def row_shapes(self) -> tuple[Shape, ...]:
         return ((self.width,),)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Swap(Op):
+    """x, y -> y, x."""
+
+    name = "swap"
+    inputs = 2
+    outputs = 2
+    free = True
+
+    width: int
+
+    def reference(self, batch: Batch, step: Step, *tensors: Tensor) -> Tensors:
+        return tensors[::-1]
+
+    def row_shapes(self) -> tuple[Shape, ...]:
+        return (self.width,), (self.width,)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Split(Op):
+    """x -> its first columns, the rest. Both are views."""
+
+    name = "split_columns"
+    outputs = 2
+    free = True
+
+    first: int
+    rest: int
+
+    def reference(self, batch: Batch, step: Step, *tensors: Tensor) -> Tensors:
+        return tensors[0].split_with_sizes((self.first, self.rest), 1)
+
+    def row_shapes(self) -> tuple[Shape, ...]:
+        return ((self.first + self.rest,),)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +111,11 @@ class HeadsOp(Op):
         return self._split(self._random((batch.rows, self.packed_width), generator))
 
     @property
+    def sizes(self) -> dict[str, Any]:
+        """What the other ops on the same heads take."""
+        return {"heads": self.heads, "kv_heads": self.kv_heads, "head_dim": self.head_dim}
+
+    @property
     def packed_width(self) -> int:
         return (self.heads + 2 * self.kv_heads) * self.head_dim
 
@@ -89,11 +131,23 @@ class SplitHeads(HeadsOp):
     inputs = 1
     free = True
 
+    strided: bool = False
+    """Its input is some columns of a wider tensor."""
+    only: Literal["q", "kv"] | None = None
+    """The input holds just these. Views of them stand in for the rest, which nothing may then use."""
+
     def reference(self, batch: Batch, step: Step, *tensors: Tensor) -> Tensors:
-        return self._split(tensors[0])
+        if self.only is None:
+            return self._split(tensors[0])
+        heads = tensors[0].unflatten(1, (-1, self.head_dim))
+        first, last = heads[:, : self.kv_heads], heads[:, -self.kv_heads :]
+        return (heads, first, first) if self.only == "q" else (first, first, last)
 
     def row_shapes(self) -> tuple[Shape, ...]:
-        return ((self.packed_width,),)
+        heads = {"q": self.heads, "kv": 2 * self.kv_heads, None: self.heads + 2 * self.kv_heads}[self.only]
+        return ((heads * self.head_dim,),)
 
     def example_inputs(self, batch: Batch, generator: torch.Generator) -> Tensors:
-        return Op.example_inputs(self, batch, generator)
+        [(width,)] = self.row_shapes()
+        view = self._random_view(batch.rows, width, generator)
+        return (view if self.strided else view.contiguous(),)

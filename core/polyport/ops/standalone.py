@@ -18,7 +18,6 @@ from polyport.ops import Attention, CacheOp, CacheWrite, HeadNorm, Op, PagedAtte
 from polyport.platform import Platform
 from polyport.registry import binding, report
 from polyport.registry.discovery import open_platform
-from polyport.weights import Weight
 
 _ORDER = (HeadNorm, Rope, CacheWrite, PagedAttention, Attention)
 
@@ -41,8 +40,10 @@ class BoundOps:
             raise OptionError("bind takes some of HeadNorm, Rope, CacheWrite and one attention op, in that order")
         if len({(op.dtype, op.row_shapes()) for op in ops}) > 1:
             raise OptionError("the ops must agree on dtype, heads, kv_heads and head_dim")
+        if any(getattr(op, "layers", 1) > 1 for op in ops):
+            raise OptionError("bound ops own one layer's cache, so `layers` must be 1")
         self.platform = self._platforms.get(device) or self._platforms.setdefault(device, open_platform(device))
-        weights = [{name: Weight(shape, op.dtype) for name, shape in op.weight_shapes().items()} for op in ops]
+        weights = [op.declare_weights() for op in ops]
         self._chain = Chain(*map(Step, ops, weights))
         self._weights = {name: weight for own in weights for name, weight in own.items()}
         self._rope = next((op for op in ops if isinstance(op, Rope)), None)

@@ -2,30 +2,34 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import product
+from typing import TypeVar
 
 from polyport.batch import RowKind
 from polyport.errors import BindingError
 from polyport.kv_cache import CacheFormat, cache_formats
 from polyport.layers.chain import Call, Chain
-from polyport.ops import OPS, CacheOp, Op
+from polyport.ops import OPS, CacheOp, DeltaRule, Op
 from polyport.ops.cache import in_format
+from polyport.ops.recurrent import in_state_format
 from polyport.platform import Platform
-from polyport.registry.cover import Choice, Coverer, disobeyed
+from polyport.registry.cover import Choice, Coverer, LayoutKey, disobeyed, layout_key
 from polyport.registry.discovery import Catalogue, find_backends
 from polyport.registry.fastest import fastest_rules
 from polyport.registry.kernel import Candidate, Kernel, candidates, stack_effect
 from polyport.registry.probe import Prober
 from polyport.registry.router import Router
 from polyport.registry.rules import FASTEST, REFERENCE, Phase, Rule, parse_pins
-from polyport.weights import PLAIN, Shape, WeightLayout
+from polyport.state import STATE_FORMATS, StateFormat
+from polyport.weights import PLAIN, WeightLayout
 
 logger = logging.getLogger(__name__)
 
-_MIXES = [RowKind(bits) for bits in range(1, RowKind.ANY.value + 1)]
+_MIXES = [mix for mix in map(RowKind, range(1, RowKind.ANY.value + 1)) if RowKind.DECODE | RowKind.VERIFY not in mix]
+_Form = TypeVar("_Form")
 
 
 @dataclass
@@ -34,10 +38,13 @@ class Binding:
 
     platform: Platform
     catalogue: Catalogue
+    kinds: RowKind
+    """Those that steps may have."""
     cache_format: CacheFormat
+    state_format: StateFormat
     tables: dict[tuple[Op, ...], dict[Phase, list[Choice]]]
     """For each distinct sequence of ops."""
-    layouts: dict[tuple[str, Shape], WeightLayout]
+    layouts: dict[LayoutKey, WeightLayout]
 
     @cached_property
     def needs_clean_pages(self) -> bool:
@@ -63,6 +70,7 @@ def bind(
     wishes: Sequence[Rule] = (),
     catalogue: Catalogue | None = None,
     form: CacheFormat | None = None,
+    kinds: RowKind = ~RowKind.VERIFY,
 ) -> Binding:
     """Give each chain its table and each weight its layout. `backend` holds the user's pins, and `wishes` the model's.
 
@@ -78,11 +86,11 @@ def bind(
     for pin in pins:
         catalogue.require(pin.backend)
     with Prober(platform, catalogue.versions) as prober:
-        binding = _choose(sequences, platform, catalogue, prober, pins, defaults, timed, form)
+        binding = _choose(sequences, platform, catalogue, prober, pins, defaults, timed, form, kinds)
         if _fallen(binding, pins) and catalogue.unneeded:
             catalogue = find_backends(platform)
             prober.versions = catalogue.versions
-            binding = _choose(sequences, platform, catalogue, prober, pins, defaults, timed, form)
+            binding = _choose(sequences, platform, catalogue, prober, pins, defaults, timed, form, kinds)
     _check_bare_pins(binding, pins)
     if (fallen := _fallen(binding, pins)) and platform.is_accelerator:
         logger.warning("The slow reference runs %s. `polyport explain` says why.", ", ".join(sorted(fallen)))
@@ -99,14 +107,21 @@ def _choose(
     defaults: Sequence[Rule],
     timed: bool,
     form: CacheFormat | None,
+    kinds: RowKind,
 ) -> Binding:
-    form = form or _agree_cache_format(sequences, platform, catalogue, Coverer(platform, catalogue, [*pins, *defaults]))
-    uses = {in_format(ops, form): count for ops, count in sequences.items()}
+    unproven = Coverer(platform, catalogue, [*pins, *defaults])
+    custom = [layout for own in catalogue.kernels.values() for kernel in own for layout in kernel.custom_layouts]
+    form = form or _agree(
+        [platform.cache_format, *cache_formats(custom)], in_format, CacheOp, sequences, unproven, kinds
+    )
+    formatted = [in_format(ops, form) for ops in sequences]
+    state_form = _agree(STATE_FORMATS, in_state_format, DeltaRule, formatted, unproven, kinds)
+    uses = {in_state_format(ops, state_form): n for ops, n in zip(formatted, sequences.values(), strict=True)}
     fastest = fastest_rules(uses, platform, catalogue, prober, pins, defaults) if timed else []
     coverer = Coverer(platform, catalogue, [*pins, *fastest, *defaults], prober.failure)
-    phases = [Phase(*pair) for pair in product(_MIXES, coverer.bands)]
+    phases = [Phase(*pair) for pair in product(_MIXES, coverer.bands) if pair[0] in kinds]
     tables = {ops: {phase: coverer.cover(ops, phase) for phase in phases} for ops in uses}
-    return Binding(platform, catalogue, form, tables, coverer.layouts)
+    return Binding(platform, catalogue, kinds, form, state_form, tables, coverer.layouts)
 
 
 def _install(binding: Binding, chains: Sequence[Chain]) -> None:
@@ -116,33 +131,37 @@ def _install(binding: Binding, chains: Sequence[Chain]) -> None:
         for ops, table in binding.tables.items()
     }
     for chain in chains:
-        ops = in_format(chain.ops, binding.cache_format)
+        ops = in_state_format(in_format(chain.ops, binding.cache_format), binding.state_format)
         for step, op in zip(chain.steps, ops, strict=True):
             step.op = op
             for weight in step.weights.values():
-                weight.layout = binding.layouts.get((op.role, weight.shape), PLAIN)
+                weight.layout = binding.layouts.get(layout_key(op, weight.shape), PLAIN)
         chain.install(calls[ops])
 
 
-def _agree_cache_format(
-    sequences: Iterable[tuple[Op, ...]], platform: Platform, catalogue: Catalogue, coverer: Coverer
-) -> CacheFormat:
-    """The format under which the most preferred backends have no objection. Nothing is probed for this."""
-    cached = [ops for ops in sequences if any(isinstance(op, CacheOp) for op in ops)]
+def _agree(
+    forms: Sequence[_Form],
+    apply: Callable[[Iterable[Op], _Form], tuple[Op, ...]],
+    users: type[Op],
+    sequences: Iterable[tuple[Op, ...]],
+    coverer: Coverer,
+    kinds: RowKind,
+) -> _Form:
+    """The first format of a pool under which the most preferred backends have no objection. Nothing is probed."""
+    using = [ops for ops in sequences if any(isinstance(op, users) for op in ops)]
 
-    def ranks(form: CacheFormat) -> list[float]:
+    def ranks(form: _Form) -> list[float]:
         found: list[float] = []
-        for ops in (in_format(ops, form) for ops in cached):
-            for phase in map(Phase._make, product(RowKind.ANY, coverer.bands)):
+        for ops in (apply(ops, form) for ops in using):
+            for phase in map(Phase._make, product(kinds, coverer.bands)):
                 try:
                     choices = coverer.cover(ops, phase)
                 except BindingError:
                     return [float("inf")]
-                found += [each.rank for each in choices for index in each.span if isinstance(ops[index], CacheOp)]
+                found += [each.rank for each in choices for index in each.span if isinstance(ops[index], users)]
         return sorted(found)
 
-    custom = [layout for own in catalogue.kernels.values() for kernel in own for layout in kernel.custom_layouts]
-    return min(dict.fromkeys([platform.cache_format, *cache_formats(custom)]), key=ranks)
+    return min(dict.fromkeys(forms), key=ranks)
 
 
 def _check_bare_pins(binding: Binding, pins: Sequence[Rule]) -> None:

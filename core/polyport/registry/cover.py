@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from functools import cache
 from itertools import pairwise
 
-from polyport.batch import RowKind
+from polyport.batch import MOST_VERIFY_ROWS, RowKind
 from polyport.errors import BindingError
-from polyport.ops import Op
+from polyport.ops import Embedding, Linear, Op
 from polyport.platform import Platform
 from polyport.registry.discovery import Catalogue
 from polyport.registry.kernel import Candidate, candidates
@@ -19,6 +19,12 @@ from polyport.weights import PLAIN, Shape, WeightLayout
 
 Refusals = dict[str, list[str]]
 """Kernels that were tried first, with their reasons for declining."""
+LayoutKey = tuple[str, str, Shape]
+
+
+def layout_key(op: Op, shape: Shape) -> LayoutKey:
+    """Matrices with equal keys have one layout. So all layers agree, and so do a head and the embedding tied to it."""
+    return op.role, Linear.name if isinstance(op, Embedding) else op.name, shape
 
 
 @dataclass
@@ -31,7 +37,7 @@ class Choice:
     """The position of the rule that chose it."""
     refusals: Refusals = field(default_factory=dict)
     routes: dict[Phase, Choice] = field(default_factory=dict)
-    """For attention on its own: the choice for each kind and length of sequence."""
+    """For a `per_sequence` op on its own: the choice for each kind and length of sequence."""
 
 
 class Coverer:
@@ -51,8 +57,7 @@ class Coverer:
         limits = [rule.rows for rule in wanted] + [kernel.rows for own in self._kernels.values() for kernel in own]
         edges = sorted({edge for rows in (*limits, ALL_ROWS) for edge in (rows.start, rows.stop)})
         self.bands = [range(*pair) for pair in pairwise(edges)]
-        # By role and shape, so that every layer agrees, and so do a head and the embedding tied to it.
-        self.layouts: dict[tuple[str, Shape], WeightLayout] = {}
+        self.layouts: dict[LayoutKey, WeightLayout] = {}
         self._offers = cache(self._find_offers)
         self._objections = cache(lambda candidate: candidate.objections(platform))
         self._route = cache(lambda op, phase: self._cover((op,), phase, routed=True)[0])
@@ -96,7 +101,7 @@ class Coverer:
 
     def _sequence_phases(self, phase: Phase) -> Iterator[Phase]:
         for kind in phase.kinds:
-            longest = 1 if kind == RowKind.DECODE else phase.rows.start
+            longest = min({RowKind.DECODE: 1, RowKind.VERIFY: MOST_VERIFY_ROWS}.get(kind, 2**31), phase.rows.start)
             yield from (Phase(kind, band) for band in self.bands if band.start <= longest)
 
     def _pin(self, op: Op, phase: Phase) -> Rule | None:
@@ -118,11 +123,11 @@ class Coverer:
         failure = None if candidate.backend == REFERENCE else self._probe(candidate)
         return [failure] if failure else []
 
-    def _wanted_layouts(self, candidate: Candidate, default: bool = False) -> dict[tuple[str, Shape], WeightLayout]:
+    def _wanted_layouts(self, candidate: Candidate, default: bool = False) -> dict[LayoutKey, WeightLayout]:
         """With `default`, a kernel that can read any layout gets the plain one, unless another came first."""
         wanted = {}
         for op in candidate.run:
-            for key in ((op.role, shape) for shape in op.weight_shapes().values() if len(shape) > 1):
+            for key in (layout_key(op, shape) for shape in op.weight_shapes().values() if len(shape) > 1):
                 layout = candidate.kernel.matrix_layout(op, self._platform)
                 if layout or default:
                     wanted[key] = layout or self.layouts.get(key, PLAIN)
@@ -135,8 +140,8 @@ def disobeyed(pin: Rule, op: Op, refusals: Refusals) -> BindingError:
     return BindingError(f"the pin {pin.pin!r} cannot be obeyed for {op}:{reasons}")
 
 
-def describe_kinds(kinds: RowKind) -> str:
-    return "all" if kinds == RowKind.ANY else " and ".join(str(kind.name).lower() for kind in kinds)
+def describe_kinds(kinds: RowKind, among: RowKind = RowKind.ANY) -> str:
+    return "all" if kinds == among else " and ".join(str(kind.name).lower() for kind in kinds)
 
 
 def describe_rows(rows: range) -> str:

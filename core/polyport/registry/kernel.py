@@ -66,7 +66,7 @@ class Kernel:
     """The allowed values of its last op's fields."""
     kinds: ClassVar[RowKind] = RowKind.ANY
     rows: ClassVar[range] = ALL_ROWS
-    """The row counts that it takes: of the step, or of each sequence if it claims attention alone."""
+    """The row counts that it takes: of the step, or of each sequence if it claims one `per_sequence` op alone."""
     recorded_by: ClassVar[frozenset[str]] = frozenset()
     """The mechanisms that can record `plan` and `run`. Recorded code reads lengths only from device tensors."""
     replans: ClassVar[bool] = False

@@ -17,7 +17,7 @@ from polyport.conformance.batches import Extent, example_extents
 from polyport.conformance.isolation import Trials
 from polyport.conformance.timing import seconds_per_call
 from polyport.disk_cache import cache_folder
-from polyport.ops import Rope
+from polyport.ops import Experts, Rope
 from polyport.platform import Platform
 from polyport.progress import progress_bar
 from polyport.registry.kernel import Candidate, line_up
@@ -61,6 +61,7 @@ class Prober(Trials):
         if not isinstance(failure, str | None):
             kernel, (*earlier, last) = candidate.kernel, candidate.run
             rows = kernel.rows if any(op.per_sequence for op in candidate.run) else kernel.rows[:_PROBE_ROWS]
+            earlier[:1] = (op.shrunk() if isinstance(op, Experts) else op for op in earlier[:1])  # in its inputs
             small = for_any_length(replace(candidate, ops=line_up(candidate.ops, [*earlier, last.shrunk()])))
             with progress_bar(f"Compiling and probing {candidate.name}", 1, "kernel"):
                 failure, lasting = self.run(small, example_extents(kernel.kinds, rows))

@@ -27,7 +27,7 @@ def report(binding: Binding) -> dict[str, Any]:
             "ops": list(key[1]),
             "backend": key[2],
             "kernel": key[3].__name__,
-            "when": _describe_phases(bands),
+            "when": _describe_phases(bands, binding.kinds),
             "passed_over": {name: list(reasons) for name, reasons in passed_over.get(key, {}).items()},
         }
         for key, bands in rows.items()
@@ -42,7 +42,7 @@ def report(binding: Binding) -> dict[str, Any]:
     }
 
 
-def _describe_phases(bands: dict[RowKind, set[range]]) -> list[dict[str, str]]:
+def _describe_phases(bands: dict[RowKind, set[range]], among: RowKind) -> list[dict[str, str]]:
     kinds_by_rows: dict[range, RowKind] = {}
     for kind, own in bands.items():
         merged: list[range] = []
@@ -51,7 +51,7 @@ def _describe_phases(bands: dict[RowKind, set[range]]) -> list[dict[str, str]]:
             merged.append(range(start, band.stop))
         for rows in merged:
             kinds_by_rows[rows] = kinds_by_rows.get(rows, kind) | kind
-    return [{"kinds": describe_kinds(kinds), "rows": describe_rows(rows)} for rows, kinds in kinds_by_rows.items()]
+    return [{"kinds": describe_kinds(own, among), "rows": describe_rows(rows)} for rows, own in kinds_by_rows.items()]
 
 
 def explain(binding: Binding) -> str:

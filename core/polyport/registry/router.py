@@ -1,4 +1,4 @@
-"""Sending each sequence of a mixed batch to the attention kernel that was bound for its kind and length."""
+"""Sending each sequence of a mixed batch to the kernel that was bound for its kind and length."""
 
 from bisect import bisect_right
 from itertools import groupby

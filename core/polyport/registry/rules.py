@@ -11,7 +11,7 @@ from polyport.ops.base import ROLES, Op
 ALL_ROWS = range(1, 2**31)
 REFERENCE = "reference"
 FASTEST = "fastest"
-_PIN_KINDS = {"decode": RowKind.DECODE, "prompt": RowKind.PROMPT}
+_PIN_KINDS = {"decode": RowKind.DECODE, "prompt": RowKind.PROMPT, "verify": RowKind.VERIFY}
 
 
 class Phase(NamedTuple):
@@ -64,6 +64,6 @@ def _parse_pin(pin: str, op_names: Collection[str]) -> Rule:
     if len(words) != 1 or words[0] not in op_names:
         raise BindingError(
             f"cannot read the pin {pin!r}: write [ROLE.]OP=BACKEND, where the roles are {', '.join(ROLES)} and the ops "
-            f"are {', '.join(sorted(op_names))}, attention.prompt and attention.decode"
+            f"are {', '.join(sorted(op_names))}, attention.prompt, attention.decode and attention.verify"
         )
     return Rule(backend, words[0], role, kinds, pin=pin)
