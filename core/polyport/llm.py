@@ -49,10 +49,11 @@ class LLM:
         if chosen.tokenizer and tokenizer is None:
             raise CheckpointError(f"{chosen.tokenizer} has no tokenizer files")
         self.defaults = read_generation_defaults(files, bound.config, tokenizer, chosen.generation_config == "auto")
+        images = bound.model.image_reader(files, tokenizer)
         self._engine: Engine | None = start_engine(bound, self.platform, chosen)
         self._tokenizer, self.binding = tokenizer, bound.binding
         self.vocabulary_size, self.max_model_len = bound.model.vocabulary, self._engine.capacity.max_len
-        self.prompts = PromptReader(tokenizer, self.vocabulary_size, self.max_model_len)
+        self.prompts = PromptReader(tokenizer, self.vocabulary_size, self.max_model_len, images)
         self._seeds = np.random.default_rng(None if chosen.seed is None else chosen.seed % 2**64)
         self._lock = threading.RLock()
 
@@ -130,6 +131,12 @@ class LLM:
                 bar.update()
                 yield group[0].request
 
+    @property
+    def acceptance_rate(self) -> float | None:
+        """The share of all drafts so far that were right, or None before the first."""
+        engine = self.engine
+        return engine.accepted_drafts / engine.verified_drafts if engine.verified_drafts else None
+
     def get_tokenizer(self) -> Any:
         return self.prompts.tokenizer
 
@@ -184,7 +191,7 @@ class LLM:
         salt = b"" if prompt.salt is None else blake2b(ascii(prompt.salt).encode()).digest()
         shared = {"max_len": self.max_model_len, "end_ids": self.defaults.end_ids, "tokenizer": self._tokenizer}
         return [
-            Answer(request, params, key=key, salt=salt, streaming=streaming, **shared)
+            Answer(request, prompt, params, key=key, salt=salt, streaming=streaming, **shared)
             for key in seeds.integers(2**63, size=params.n).tolist()
         ]
 

@@ -1,16 +1,19 @@
 """The arguments of `LLM`. Each is also a command-line flag."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
 from polyport.errors import OptionError
 from polyport.fields import BOOLEAN, SEED, TEXT, Check, check_fields, integer, number, one_of, only, option
+from polyport.speculation import Speculation
 
 DTYPE_NAMES = {
     **{name: name for name in ("bfloat16", "float16", "float32")},
     **{"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"},  # noqa: PIE800
 }
 _DEVICE = Check(lambda value: isinstance(value, str) or hasattr(value, "spare_memory"), "a name or a Platform")
+_MAPPING = Check(lambda value: isinstance(value, Mapping), "a dict")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,10 +38,12 @@ class EngineOptions:
     enable_prefix_caching: bool = option(True, BOOLEAN, "Reuse the cache of prompts that begin alike.")
     enforce_eager: bool = option(False, BOOLEAN, "Never record and replay steps.")
     seed: int | None = option(None, SEED, "Seeds dummy weights, and requests without a seed of their own.")
+    speculative_config: dict[str, Any] | None = option(
+        None, _MAPPING, 'Verify drafts, as JSON: {"method": "ngram" or "mtp", "num_speculative_tokens": 3}.'
+    )
 
     quantization: str | None = option(None, only(None))
     kv_cache_dtype: str = option("auto", only("auto"))
-    speculative_config: dict[str, Any] | None = option(None, only(None))
     enable_lora: bool = option(False, only(False))
     max_loras: int | None = option(None, only(None))
     max_lora_rank: int | None = option(None, only(None))
@@ -52,6 +57,11 @@ class EngineOptions:
 
     def __post_init__(self) -> None:
         check_fields(self, OptionError)
+        _ = self.speculation
+
+    @property
+    def speculation(self) -> Speculation | None:
+        return None if self.speculative_config is None else Speculation.read(self.speculative_config)
 
     @classmethod
     def from_arguments(cls, arguments: dict[str, Any]) -> "EngineOptions":

@@ -3,8 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from polyport.errors import RequestError
 from polyport.fields import is_integer
+from polyport.vision.pictures import Picture
 
 Prompt = str | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
@@ -17,10 +20,14 @@ class Tokenized(NamedTuple):
     text: str | None
     token_ids: list[int]
     salt: str | None = None
+    pictures: tuple[Picture, ...] = ()
+    positions: np.ndarray | None = None
+    """int64 [3, tokens], if images make them differ from the indices. The answer resumes past the largest."""
 
 
 class PromptReader:
-    def __init__(self, tokenizer: Any, vocabulary: int, max_len: int) -> None:
+    def __init__(self, tokenizer: Any, vocabulary: int, max_len: int, images: Any = None) -> None:
+        self._images = images
         self._tokenizer, self._vocabulary, self._max_len = tokenizer, vocabulary, max_len
 
     @property

@@ -28,6 +28,9 @@ class CompletionOutput:
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     """The stop string or stop token id that ended it. None for the model's own end token."""
+    num_draft_tokens: int = 0
+    """With speculative decoding: the drafts that were verified, and those among them that were right."""
+    num_accepted_tokens: int = 0
 
 
 @dataclass

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from polyport.engine.capacity import Capacity
 from polyport.engine.pages import PagePool
 from polyport.engine.scheduler import Scheduler, Sequence
 
@@ -23,8 +24,8 @@ class Device:
     def run(self, schedule):
         for sequence in schedule.admitted:
             self.tables[sequence.seat], self.truth[sequence] = list(sequence.pages), list(sequence.tokens)
-        for sequence in schedule.grown:
-            self.tables[sequence.seat].append(sequence.pages[-1])
+        for sequence, index in schedule.grown:
+            self.tables[sequence.seat][index:] = [sequence.pages[index]]
         for sequence in schedule.decodes:
             self.truth[sequence].append(self.last_token[sequence.seat])
         work = [(each, each.computed - 1, each.computed) for each in schedule.decodes]
@@ -64,7 +65,7 @@ events = st.one_of(arrivals, arrivals, st.integers(0, 30), st.booleans(), st.boo
 def test_no_page_is_leaked_or_booked_twice(events, page_size, spare_pages, seats, budget, prefix_caching):
     """Requests arrive and are aborted at random, and a step may stay in flight while the next is scheduled."""
     pages = 24 // page_size + spare_pages
-    scheduler = Scheduler(pages, page_size, min(seats, budget), budget, prefix_caching)
+    scheduler = Scheduler(Capacity(24, min(seats, budget), budget, pages, page_size), prefix_caching)
     device, live, in_flight = Device(page_size), [], deque()
 
     def step(overlap):
@@ -110,7 +111,7 @@ def test_the_audit_notices_a_leak_and_a_double_booking():
 
 def test_a_blocked_queue_costs_no_lookups(monkeypatch):
     """The host's work per step must not grow with the waiting queue, or with the length of its first prompt."""
-    scheduler = Scheduler(pages=100, page_size=4, max_sequences=8, max_tokens=512, prefix_caching=True)
+    scheduler = Scheduler(Capacity(max_len=400, sequences=8, rows=512, pages=100, page_size=4), prefix_caching=True)
     running = Sequence([1] * 200, 300, reusable=300)
     for sequence in (running, *(Sequence([1] * 100 + [2] * 290, 400, reusable=400) for _ in range(1000))):
         scheduler.add(sequence)

@@ -4,7 +4,14 @@ import pytest
 
 from polyport import LLM, SamplingParams
 from support.platforms import HAS_GPU, triton_platform
-from support.tiny_models import FAMILIES, as_prompts, assert_logprobs_match, expected_logprobs, random_tokens
+from support.tiny_models import (
+    FAMILIES,
+    as_prompts,
+    assert_logprobs_match,
+    expected_logprobs,
+    page_bytes,
+    random_tokens,
+)
 
 SETUPS = {
     "reference": lambda: {"device": "cpu", "backend": "reference"},
@@ -25,8 +32,7 @@ def greedy(**options):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_float32_with_chunks_prefix_hits_and_preemption(checkpoints, family, setup):
     model = checkpoints.reference(family)
-    page_bytes = 16 * 2 * 2 * model.config.num_key_value_heads * model.model.layers[0].self_attn.head_dim * 4
-    limits = {"max_num_batched_tokens": 24, "max_num_seqs": 4, "kv_cache_memory_bytes": 7 * page_bytes}
+    limits = {"max_num_batched_tokens": 24, "max_num_seqs": 4, "kv_cache_memory_bytes": 7 * page_bytes(model.config)}
     shared = random_tokens(35, seed=0)
     prompts = as_prompts(shared + random_tokens(9, 1), [7], shared + random_tokens(11, 2), random_tokens(13, 3))
     params = [greedy(max_tokens=7, logprobs=3)] * 3 + [greedy(max_tokens=7, logprobs=0, prompt_logprobs=1)]
@@ -34,10 +40,11 @@ def test_float32_with_chunks_prefix_hits_and_preemption(checkpoints, family, set
         results = llm.generate(prompts, params)
         assert llm.engine.scheduler.preemptions > 0
         llm.engine.scheduler.audit()
-        assert "reference." not in llm.explain() or setup == "reference"
+        explanation = llm.explain()
     assert [result.num_cached_tokens for result in results] == [0, 0, 32, 0]
     for result in results:
         assert_logprobs_match(model, result, TOLERANCES["float32"])
+    assert "reference." not in explanation or setup == "reference"
 
 
 @pytest.mark.parametrize("setup", ["cpu", "gpu"])

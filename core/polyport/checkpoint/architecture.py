@@ -36,14 +36,15 @@ def read_config(files: ModelFiles) -> tuple[type[Model], Any]:
     if architectures and not (isinstance(architectures, list) and any(map(architectures.count, kind.architectures))):
         raise unsupported("architectures", architectures, ", ".join(kind.architectures))
     for field, neutral in _NEUTRAL_VALUES.items():
-        if data.get(field) not in neutral:
-            raise unsupported(field, data[field])
+        for part in (data, data.get("text_config"), data.get("vision_config")):
+            if isinstance(part, dict) and part.get(field) not in neutral:
+                raise unsupported(field, part[field])
     with reporting(f"config.json of {files.name} is not valid"):
-        return kind, AutoConfig.for_model(**data)
+        return kind, AutoConfig.for_model(**data | {"model_type": kind.config_type or model_type})
 
 
 def choose_dtype(name: str, config: Any, platform: Platform) -> torch.dtype:
     if name == "auto":
-        stored = config.dtype or torch.float32
+        stored = config.dtype or config.get_text_config().dtype or torch.float32
         return stored if stored in platform.dtypes else platform.dtypes[0]
     return platform.dtype_named(name)

@@ -40,7 +40,7 @@ class GenerationDefaults:
 def read_generation_defaults(files: ModelFiles, config: Any, tokenizer: Any, sampling: bool) -> GenerationDefaults:
     """Without `sampling`, only the end tokens are taken from the file."""
     data = files.read_json(_FILE) if files.has(_FILE) else {}
-    listed = data.get("eos_token_id", getattr(config, "eos_token_id", None))
+    listed = data.get("eos_token_id", getattr(config.get_text_config(), "eos_token_id", None))
     end_ids = [*(listed if isinstance(listed, list) else [listed]), tokenizer and tokenizer.eos_token_id]
     if not all(each is None or is_integer(each) for each in end_ids):
         raise CheckpointError(f"eos_token_id of {files.name} must be token ids, not {listed!r}")

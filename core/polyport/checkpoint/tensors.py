@@ -1,6 +1,7 @@
 """Filling a model's weights from safetensors files, or at random."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from polyport.checkpoint.files import reporting
 from polyport.errors import CheckpointError
 from polyport.layers.model import Model
 from polyport.progress import progress_bar
-from polyport.weights import Weight
+from polyport.weights import Shape, Weight
 
 _FLOATS = ("BF16", "F16", "F32", "F64")
 
@@ -20,15 +21,15 @@ _FLOATS = ("BF16", "F16", "F32", "F64")
 class StoredTensors:
     """Reads every header at once, so that a damaged file is found before any weight is loaded."""
 
-    def __init__(self, files: Sequence[Path]) -> None:
+    def __init__(self, files: Sequence[Path], renames: Mapping[str, str]) -> None:
         self._places: dict[str, tuple[Path, str]] = {}
         self._headers: dict[str, tuple[tuple[int, ...], str]] = {}
         for file in files:
             with reporting(f"{file} is truncated or damaged"), safe_open(file, "pt") as opened:
                 for name in opened.keys():  # noqa: SIM118 (not a dict)
-                    stored = opened.get_slice(name)
-                    self._places[name] = file, name
-                    self._headers[name] = tuple(stored.get_shape()), stored.get_dtype()
+                    stored, ours = opened.get_slice(name), renamed(name, renames)
+                    self._places[ours] = file, name
+                    self._headers[ours] = tuple(stored.get_shape()), stored.get_dtype()
 
     def read(self, name: str) -> Tensor:
         # A file stays mapped only while one tensor of it lives. Otherwise it would count as a second copy.
@@ -45,7 +46,7 @@ class StoredTensors:
         return True
 
     def check(self, model: Model) -> None:
-        wanted = {name: (n, *weight.shape[1:]) for weight in model.weights() for name, n in weight.sources.items()}
+        wanted = {name: shape for weight in model.weights() for name, shape in self._sources(weight).items()}
         for name, (shape, dtype) in self._headers.items():
             if name not in wanted:
                 if not any(fnmatchcase(name, pattern) for pattern in model.ignored_tensors):
@@ -60,9 +61,20 @@ class StoredTensors:
 
     def stack(self, weight: Weight, device: torch.device) -> Tensor:
         dense = weight.layout.staging(weight.shape, weight.dtype, device)
-        for name, part in zip(weight.sources, dense.split_with_sizes(list(weight.sources.values())), strict=True):
-            part.copy_(self.read(name))
+        sources = self._sources(weight)
+        if weight.take is not None:
+            return dense.copy_(torch.cat([self.read(name).to(weight.dtype) for name in sources])[weight.take])
+        for name, part in zip(sources, dense.view(-1).split(list(map(math.prod, sources.values()))), strict=True):
+            part.copy_(self.read(name).flatten())
         return dense
+
+    def _sources(self, weight: Weight) -> dict[str, Shape]:
+        other = weight.other_sources
+        return weight.stored_shapes(other if other and next(iter(other)) in self._places else weight.sources)
+
+
+def renamed(name: str, renames: Mapping[str, str]) -> str:
+    return next((new + name.removeprefix(old) for old, new in renames.items() if name.startswith(old)), name)
 
 
 def fill_weights(model: Model, stored: StoredTensors | None, device: torch.device, seed: int) -> None:

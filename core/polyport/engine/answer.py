@@ -4,6 +4,7 @@ from typing import Any
 
 from polyport.engine.scheduler import Sequence
 from polyport.engine.text import TextStream
+from polyport.prompts import Tokenized
 from polyport.results import CompletionOutput, FinishReason, RequestOutput
 from polyport.sampling_params import SamplingParams
 
@@ -12,6 +13,7 @@ class Answer(Sequence):
     def __init__(
         self,
         request: RequestOutput,
+        read: Tokenized,
         params: SamplingParams,
         *,
         key: int,
@@ -29,6 +31,8 @@ class Answer(Sequence):
         self.scores_prompt = params.prompt_logprobs is not None and self.output.index == 0
         limit = min(max_len, len(prompt) + (params.max_tokens or max_len))
         super().__init__(list(prompt), limit, reusable=0 if self.scores_prompt else limit, salt=salt)
+        self.pictures, self.positions = read.pictures, read.positions
+        self.digests = tuple((int(picture.places[0]), picture.digest) for picture in read.pictures)
         self.stop_ids = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else end_ids)
         self._text = tokenizer and TextStream(tokenizer, prompt, params.skip_special_tokens, params.stop_strings)
         # Otherwise one call at the end decodes everything, which is much cheaper.

@@ -1,11 +1,13 @@
 """How much the engine can hold: the user's limits, fitted to the model and the device's memory."""
 
 import logging
+import math
 from dataclasses import dataclass
 
+from polyport.batch import MOST_VERIFY_ROWS
 from polyport.errors import OptionError, OutOfMemoryError
 from polyport.layers.model import Model
-from polyport.ops import Linear
+from polyport.ops import Experts, Linear
 from polyport.options import EngineOptions
 from polyport.platform import Platform
 
@@ -13,8 +15,13 @@ logger = logging.getLogger(__name__)
 
 SCORED_ROWS_AT_ONCE = 128
 """Prompt rows whose logits exist at the same time."""
+KEPT_IMAGE_ROWS = 32768
+"""Embeddings of images that are kept, beyond those that the latest step used."""
 _LOGIT_COPIES = 8
 """Log-probabilities make passing copies."""
+_LEAST_SNAPSHOTS = 16
+_STATE_SHARE = 0.4
+"""The most of the spare memory that recurrent states take."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,14 @@ class Capacity:
     """Tokens in one step."""
     pages: int
     page_size: int
+    states: int = 0
+    """Slots of recurrent state."""
+    drafts: int = 0
+    """The most of one sequence in a step."""
+    verify_rows: int = 0
+    """Drafts are cut short so that a step's decoding rows stay within this."""
+    drafts_in_cache: bool = False
+    """A draft head shares the pages."""
 
 
 def _size(count: float) -> str:
@@ -48,16 +63,30 @@ def fit_capacity(model: Model, platform: Platform, options: EngineOptions, page_
     rows = options.max_num_batched_tokens or platform.max_batched_tokens
     sequences = min(options.max_num_seqs, rows)
     max_len = options.max_model_len or model.max_context
-    page_bytes = page_size * sum(cache.bytes_per_token for cache in model.caches())
+    drafts = options.speculation.num_speculative_tokens if options.speculation else 0
+    # Past the largest replayed size, a row is no longer nearly free, so a draft seldom pays.
+    verify_rows = min(sequences * (1 + drafts), max(MOST_VERIFY_ROWS, *platform.replay_sizes, 0), rows) if drafts else 0
+    spare = platform.spare_memory(options.gpu_memory_utilization or platform.memory_utilization)
+    budget = max(spare - _working_memory(model, rows, max(sequences, verify_rows)), 0)
+    remedy = "free the device, raise gpu_memory_utilization, or lower max_num_batched_tokens and max_num_seqs"
+
+    states = 0
+    if slot_bytes := sum(math.prod(op.state_shape) * op.stored_dtype.itemsize for op in model.states().values()):
+        snapshots = max(sequences, _LEAST_SNAPSHOTS) * options.enable_prefix_caching
+        room = budget - options.kv_cache_memory_bytes if options.kv_cache_memory_bytes else budget * _STATE_SHARE
+        states = min(max(sequences, verify_rows) + max(snapshots, 1), int(room // slot_bytes))
+        if states < 2:
+            states = 2
+            if budget < states * slot_bytes:
+                raise OutOfMemoryError(f"too little memory: recurrent state needs {_size(2 * slot_bytes)}: {remedy}")
+        sequences = min(sequences, states - 1)  # one that starts from a snapshot holds two for a step
+        budget -= states * slot_bytes
     if options.kv_cache_memory_bytes:
         budget, remedy = options.kv_cache_memory_bytes, "raise kv_cache_memory_bytes"
-    else:
-        spare = platform.spare_memory(options.gpu_memory_utilization or platform.memory_utilization)
-        budget = max(spare - _working_memory(model, rows, sequences), 0)
-        remedy = "free the device, raise gpu_memory_utilization, or lower max_num_batched_tokens and max_num_seqs"
-    addressable = platform.largest_pool // (
-        page_size * max(cache.kv_heads * cache.head_dim for cache in model.caches())
-    )
+
+    page_bytes = max(page_size * sum(cache.bytes_per_token for cache in model.caches()), 1)
+    widest = max((cache.kv_heads * cache.head_dim for cache in model.caches()), default=1)
+    addressable = platform.largest_pool // (page_size * widest)
     pages = min(budget // page_bytes, sequences * -(-max_len // page_size), addressable)
     if pages * page_size < max_len:
         if options.max_model_len or not pages:
@@ -70,12 +99,15 @@ def fit_capacity(model: Model, platform: Platform, options: EngineOptions, page_
             "Lowering the context from %d to %d tokens to fit the cache's memory.", max_len, pages * page_size
         )
         max_len = pages * page_size
-    return Capacity(max_len, sequences, rows, pages, page_size)
+    return Capacity(max_len, sequences, rows, pages, page_size, states, drafts, verify_rows, bool(model.draft_heads))
 
 
 def _working_memory(model: Model, rows: int, sequences: int) -> int:
     """An upper estimate of what a step allocates."""
-    linears = [step.op for step in model.steps() if isinstance(step.op, Linear) and not step.op.float32_output]
-    widest = max(op.in_features + op.out_features for op in linears)
+    ops = {step.op for step in model.steps()}
+    widths = [op.in_features + op.out_features for op in ops if isinstance(op, Linear) and not op.float32_output]
+    widths += [op.top_k * (op.width + op.inner) for op in ops if isinstance(op, Experts)]
+    tower = model.tower
+    images = tower.working_memory + (KEPT_IMAGE_ROWS + 2 * rows) * tower.width * model.dtype.itemsize if tower else 0
     logits = _LOGIT_COPIES * max(sequences, min(rows, SCORED_ROWS_AT_ONCE)) * model.vocabulary * 4
-    return 3 * rows * widest * model.dtype.itemsize + logits
+    return 3 * rows * max(widths) * model.dtype.itemsize + logits + images

@@ -7,6 +7,7 @@ import torch
 
 from polyport.engine.answer import Answer
 from polyport.engine.capacity import Capacity
+from polyport.engine.drafts import Drafter
 from polyport.engine.runner import Launched, Runner
 from polyport.engine.scheduler import Scheduler
 from polyport.errors import OutOfMemoryError
@@ -14,8 +15,12 @@ from polyport.platform import Platform
 
 
 class Engine:
-    def __init__(self, runner: Runner, platform: Platform, capacity: Capacity, prefix_caching: bool) -> None:
+    def __init__(
+        self, runner: Runner, drafter: Drafter | None, platform: Platform, capacity: Capacity, prefix_caching: bool
+    ) -> None:
         self._runner, self._platform, self.capacity, self._prefix_caching = runner, platform, capacity, prefix_caching
+        self.drafter = drafter
+        self.verified_drafts = self.accepted_drafts = 0
         self._unfinished: set[Answer] = set()
         self._launched: deque[Launched] = deque()
         self._to_abort: list[Answer] = []
@@ -37,10 +42,7 @@ class Engine:
 
     def reset(self) -> None:
         """Abort everything, and forget the prefix cache."""
-        size = self.capacity
-        self.scheduler: Scheduler[Answer] = Scheduler(
-            size.pages, size.page_size, size.sequences, size.rows, self._prefix_caching
-        )
+        self.scheduler: Scheduler[Answer] = Scheduler(self.capacity, self._prefix_caching)
         self._launched.clear()
         self._stepping = False
         self.abort(list(self._unfinished))
@@ -65,27 +67,44 @@ class Engine:
     def _advance(self) -> None:
         if schedule := self.scheduler.schedule():
             self._launched.append(self._runner.launch(schedule))
-        # The newest step stays in flight, unless it is done or there was nothing to launch.
-        while self._launched and (len(self._launched) > bool(schedule) or self._launched[0].fence.query()):
-            self._collect(self._launched.popleft())
+        # The newest step stays in flight, unless it is done, there was nothing to launch, or drafts depend on it.
+        waits = not schedule or self._launched[-1].accepted is not None
+        while self._launched and (waits or len(self._launched) > 1 or self._launched[0].fence.query()):
+            waits |= self._collect(self._launched.popleft())
 
-    def _collect(self, step: Launched) -> None:
+    def _collect(self, step: Launched) -> bool:
+        """Returns whether an answer now has drafts."""
         step.fence.synchronize()
         for answer, first, pending in step.prompt_logprobs:
             known = answer.request.prompt_logprobs
             assert known is not None
             known += pending.read()[len(known) - first :]  # after a preemption, some come twice
-        if step.logprobs:
-            answers, pending = step.logprobs
-            for answer, logprobs in zip(answers, pending.read(), strict=True):
-                if answer.output.logprobs is not None and answer in self._unfinished:
-                    answer.output.logprobs.append(logprobs)
+        logprobs = dict(zip(step.logprobs[0], step.logprobs[1].read(), strict=True)) if step.logprobs else {}
         tokens = [] if step.tokens is None else step.tokens.tolist()
-        for answer, token in zip(step.answers, tokens, strict=False):
-            if answer in self._unfinished:
-                self.scheduler.accept(answer, token)
-                if answer.take(token):
+        rows = range(len(step.answers)) if step.accepted is None else self._settle(step.accepted)
+        for row in rows:
+            if (answer := step.answers[row]) in self._unfinished:
+                if answer.output.logprobs is not None:
+                    answer.output.logprobs.append(logprobs[row])
+                self.scheduler.accept(answer, tokens[row])
+                if answer.take(tokens[row]):
                     self._drop(answer)
+        if self.drafter is None or any(later.accepted is not None for later in self._launched):
+            return False
+        going = [each for each in dict.fromkeys(step.answers) if each in self._unfinished and each.decoding]
+        for answer in going:
+            answer.drafts = self.drafter.propose(answer)
+        return any(answer.drafts for answer in going)
+
+    def _settle(self, accepted: dict[Answer, range]) -> list[int]:
+        for answer, rows in accepted.items():
+            if answer in self._unfinished:
+                answer.output.num_draft_tokens += len(answer.drafts)
+                answer.output.num_accepted_tokens += len(rows) - 1
+                self.verified_drafts += len(answer.drafts)
+                self.accepted_drafts += len(rows) - 1
+                self.scheduler.settle(answer, len(rows) - 1)
+        return [row for rows in accepted.values() for row in rows]
 
     def _drop(self, answer: Answer) -> None:
         self._unfinished.remove(answer)

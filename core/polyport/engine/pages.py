@@ -1,4 +1,4 @@
-"""The pool of cache pages, and the prefix cache that lives in those which nobody holds."""
+"""A pool of cache pages or of state slots, and the prefix cache that lives in those which nobody holds."""
 
 from array import array
 from collections import Counter, OrderedDict
@@ -58,6 +58,12 @@ class PagePool:
         """Offer a full page to later requests."""
         if key not in self._page_of:
             self._page_of[key], self._key_of[page] = page, key
+
+    def withdraw(self, key: bytes | None) -> None:
+        """Stop offering a page, unless someone holds it."""
+        if key and (page := self._page_of.get(key, -1)) in self._evictable:
+            del self._evictable[page], self._page_of[key], self._key_of[page]
+            self._spare.append(page)
 
     def release(self, pages: Sequence[int]) -> None:
         # Backwards, so that a prefix is evicted from its end.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +21,15 @@ def _penalises(params: SamplingParams) -> bool:
     return bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
 
 
+class Draw(NamedTuple):
+    """A row that samples."""
+
+    answer: Answer
+    seat: int
+    length: int
+    """The tokens before the one that it draws."""
+
+
 class Penalties:
     """Each penalised sequence's tokens are kept on the device, because the host has not yet seen the latest."""
 
@@ -34,27 +44,32 @@ class Penalties:
         if _penalises(answer.params):
             self._history[answer.seat, : len(answer.tokens)] = self._platform.upload(np.array(answer.tokens, np.int32))
 
-    def apply(self, logits: Tensor, answers: Sequence[Answer]) -> None:
+    def note_drafts(self, answer: Answer) -> None:
+        if answer.drafts and _penalises(answer.params):
+            drafts = self._platform.upload(np.array(answer.drafts, np.int32))
+            self._history[answer.seat, answer.computed - len(drafts) : answer.computed] = drafts
+
+    def apply(self, logits: Tensor, draws: Sequence[Draw]) -> None:
         """In place: biases, then penalties."""
-        biases = [(row, *bias) for row, answer in enumerate(answers) for bias in _biases(answer, logits.shape[1])]
+        biases = [(row, *bias) for row, draw in enumerate(draws) for bias in _biases(draw, logits.shape[1])]
         if biases:
             where = self._platform.upload(np.array([bias[:2] for bias in biases], np.int64))
             logits[tuple(where.T)] += self._platform.upload(np.array([bias[2] for bias in biases], np.float32))
-        if own := _penalised(answers):
+        if own := _penalised(draws):
             self._penalise(logits, own)
 
-    def remember(self, tokens: Tensor, answers: Sequence[Answer]) -> None:
-        if own := _penalised(answers):
+    def remember(self, tokens: Tensor, draws: Sequence[Draw]) -> None:
+        if own := _penalised(draws):
             rows, seats, _, lengths = self._places(own)
             self._history[seats, lengths] = tokens[rows].int()
 
-    def _penalise(self, logits: Tensor, answers: dict[int, Answer]) -> None:
+    def _penalise(self, logits: Tensor, draws: dict[int, Draw]) -> None:
         """Shorter rows repeat their last token, which is harmless where a logit is set rather than added to."""
-        rows, seats, starts, lengths = self._places(answers)[:, :, None]
-        params = [each.params for each in answers.values()]
+        rows, seats, starts, lengths = self._places(draws)[:, :, None]
+        params = [each.answer.params for each in draws.values()]
         strengths = [(each.repetition_penalty, each.presence_penalty, each.frequency_penalty) for each in params]
         repetition, presence, frequency = self._platform.upload(np.array(strengths, np.float32)).T[:, :, None]
-        at = torch.arange(max(each.computed for each in answers.values()), device=logits.device)
+        at = torch.arange(max(each.length for each in draws.values()), device=logits.device)
         if any(each.repetition_penalty != 1 for each in params):
             where = rows, self._history[seats, at.minimum(lengths - 1)]
             seen = logits[where]
@@ -64,18 +79,21 @@ class Penalties:
             logits[where] -= presence * (starts < lengths)
             logits.index_put_(where, -frequency * ((starts <= at) & (at < lengths)), accumulate=True)
 
-    def _places(self, answers: dict[int, Answer]) -> Tensor:
+    def _places(self, draws: dict[int, Draw]) -> Tensor:
         """For each: its row, its seat, where its answer starts, and its length."""
-        places = [(row, each.seat, len(each.request.prompt_token_ids), each.computed) for row, each in answers.items()]
+        places = [
+            (row, seat, len(each.request.prompt_token_ids), length) for row, (each, seat, length) in draws.items()
+        ]
         return self._platform.upload(np.array(places)).T
 
 
-def _penalised(answers: Sequence[Answer]) -> dict[int, Answer]:
-    return {row: answer for row, answer in enumerate(answers) if _penalises(answer.params)}
+def _penalised(draws: Sequence[Draw]) -> dict[int, Draw]:
+    return {row: draw for row, draw in enumerate(draws) if _penalises(draw.answer.params)}
 
 
-def _biases(answer: Answer, vocabulary: int) -> list[tuple[int, float]]:
+def _biases(draw: Draw, vocabulary: int) -> list[tuple[int, float]]:
+    answer = draw.answer
     biases = dict(answer.params.logit_bias or {})
-    if answer.computed - len(answer.request.prompt_token_ids) < answer.params.min_tokens:
+    if draw.length - len(answer.request.prompt_token_ids) < answer.params.min_tokens:
         biases |= {token: -np.inf for token in answer.stop_ids if 0 <= token < vocabulary}
     return list(biases.items())

@@ -3,78 +3,101 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from polyport.batch import Batch, RowKind
 from polyport.engine.answer import Answer
 from polyport.engine.capacity import Capacity
 from polyport.engine.inputs import PROMPT_SEQUENCES, InputBuilder, StepInputs, StepShape
 from polyport.engine.scheduler import Schedule
-from polyport.layers.model import Model
+from polyport.layers.chain import Chain
 from polyport.platform import Platform
 from polyport.progress import progress_bar
 from polyport.recording import Recording
+from polyport.vision.tower import Tower
 
 
 class Replay(NamedTuple):
     model: Recording
-    choice: Recording
+    choice: Recording | None
     """The head and the sampler. They are apart, since some requests read or adjust the logits between them."""
 
 
 class Replays:
+    """The recordings of one function, which runs the chains of `module`."""
+
     def __init__(
         self,
-        model: Model,
-        choose: Callable[[Batch, Tensor, StepInputs], Tensor],
+        run: Callable[[Batch], Tensor],
+        module: nn.Module,
         inputs: InputBuilder,
         platform: Platform,
         capacity: Capacity,
-        enabled: bool,
+        kinds: RowKind,
+        choose: Callable[[Batch, Tensor, StepInputs], Tensor] | None = None,
     ) -> None:
-        self._model, self._choose, self._inputs = model, choose, inputs
+        self._run, self._choose, self._inputs = run, choose, inputs
+        self._chains = _chains(module)
         self._made: dict[StepShape, Replay] = {}
-        sizes = sorted({min(size, capacity.sequences) for size in platform.replay_sizes})
-        shapes = [StepShape(RowKind.DECODE, size, size) for size in sizes]
+        shapes = [
+            StepShape(kind, size, size)
+            for kind, most in ((RowKind.DECODE, capacity.sequences), (RowKind.VERIFY, capacity.verify_rows))
+            for size in sorted({min(size, most) for size in platform.replay_sizes})
+            if size > (kind is RowKind.VERIFY)
+        ]
         # A fresh prompt is also a continued one, with nothing cached.
         prompt_sizes = [size for size in platform.prompt_replay_sizes if size <= capacity.rows]
         shapes += [StepShape(RowKind.CONTINUED, size, PROMPT_SEQUENCES) for size in prompt_sizes]
-        self._shapes: list[StepShape] = []
-        if enabled and shapes:
+        self.shapes = [shape for shape in shapes if shape.kind in kinds]
+        if self.shapes:
             self._recorder = platform.recorder()
-            self._shapes = list(filter(self._worth_recording, shapes))
+            self.shapes = list(filter(self._worth_recording, self.shapes))
 
     def shape_for(self, schedule: Schedule[Answer]) -> StepShape | None:
-        """The smallest recorded shape that the step fits."""
-        kind, rows, chunks = RowKind.DECODE, len(schedule.decodes), schedule.chunks
-        if chunks:
-            unusual = any(not chunk.samples or chunk.sequence.scores_prompt for chunk in chunks)
-            if rows or unusual or len(chunks) >= PROMPT_SEQUENCES:
-                return None
-            kind, rows = RowKind.CONTINUED, sum(chunk.stop - chunk.start for chunk in chunks)
-        return next((shape for shape in self._shapes if shape.rows >= rows and shape.kind is kind), None)
+        rows, chunks = len(schedule.decodes) + schedule.drafts, schedule.chunks
+        if not chunks:
+            return self.fitting(RowKind.VERIFY if schedule.drafts else RowKind.DECODE, rows)
+        unusual = any(not chunk.samples or chunk.sequence.scores_prompt for chunk in chunks)
+        if rows or unusual or len(chunks) >= PROMPT_SEQUENCES:
+            return None
+        return self.fitting(RowKind.CONTINUED, sum(chunk.stop - chunk.start for chunk in chunks))
+
+    def fitting(self, kind: RowKind, rows: int) -> StepShape | None:
+        """The smallest recorded shape that holds these rows."""
+        return next((shape for shape in self.shapes if shape.kind is kind and shape.rows >= rows), None)
 
     def get(self, shape: StepShape) -> Replay:
         """Recording uses the step's buffers, so call this before building the step's own inputs."""
         if shape not in self._made:
-            inputs = self._inputs.build(Schedule(), shape)
-            model = Recording(self._recorder, self._model, inputs.batch)
-            choice = Recording(self._recorder, lambda batch: self._choose(batch, model.output, inputs), inputs.batch)
-            self._made[shape] = Replay(model, choice)
+            inputs, choose = self._inputs.build(Schedule(), shape), self._choose
+            model = Recording(self._recorder, self._run, inputs.batch)
+            choice = choose and Recording(
+                self._recorder, lambda batch: choose(batch, model.output, inputs), inputs.batch
+            )
+            self._made[shape] = Replay(model, choice or None)
         return self._made[shape]
 
     def record_all(self) -> None:
         """Largest first, so that the others fit in its memory."""
-        with progress_bar("Recording steps", len(self._shapes), "size") as bar:
-            for shape in sorted(self._shapes, key=lambda shape: -shape.rows):
+        with progress_bar("Recording steps", len(self.shapes), "size") as bar:
+            for shape in sorted(self.shapes, key=lambda shape: -shape.rows):
                 inputs = self._inputs.build(Schedule(), shape)
-                self._choose(inputs.batch, self._model(inputs.batch), inputs)
+                hidden = self._run(inputs.batch)
+                if self._choose:
+                    self._choose(inputs.batch, hidden, inputs)
                 self.get(shape)
                 bar.update()
 
     def _worth_recording(self, shape: StepShape) -> bool:
         """A kernel between segments costs a copy, and keeps its memory for good."""
-        kernels = [kernel for chain in self._model.chains() for kernel, *_ in chain.kernels(shape.kind, shape.rows)]
+        kernels = [kernel for chain in self._chains for kernel, *_ in chain.kernels(shape.kind, shape.rows)]
         working = [kernel for kernel in kernels if not all(op is None or op.free for op in kernel.ops)]
         recorded = sum(kernel.is_recorded_by(self._recorder.mechanism) for kernel in working)
-        return 2 * recorded > len(working) if shape.kind is RowKind.DECODE else recorded == len(working)
+        return recorded == len(working) if shape.kind in RowKind.PROMPT else 2 * recorded > len(working)
+
+
+def _chains(module: nn.Module) -> list[Chain]:
+    """A tower runs before a step, not in it."""
+    if isinstance(module, Chain):
+        return [module]
+    return [chain for child in module.children() if not isinstance(child, Tower) for chain in _chains(child)]

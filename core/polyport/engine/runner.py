@@ -1,4 +1,4 @@
-"""Launching a scheduled step on the device, without waiting for it."""
+"""Launching a scheduled step on the device. The host waits for it only where drafts depend on its tokens."""
 
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -6,12 +6,13 @@ from itertools import accumulate
 import numpy as np
 from torch import Tensor
 
-from polyport.batch import Batch
+from polyport.batch import Batch, RowKind
 from polyport.engine.answer import Answer
 from polyport.engine.capacity import SCORED_ROWS_AT_ONCE, Capacity
+from polyport.engine.draft_heads import Frontier, HeadDrafter
 from polyport.engine.inputs import InputBuilder, StepInputs
 from polyport.engine.logprobs import PendingLogprobs, to_host
-from polyport.engine.penalties import Penalties, adjusts_logits
+from polyport.engine.penalties import Draw, Penalties, adjusts_logits
 from polyport.engine.replays import Replays
 from polyport.engine.scheduler import Schedule
 from polyport.layers.chain import Chain
@@ -24,9 +25,13 @@ class Launched:
     """A step's results. They may be read once the device has passed the fence."""
 
     answers: list[Answer]
+    """The owner of each row that samples."""
     fence: Fence = field(init=False)
     tokens: Tensor | None = None
-    logprobs: tuple[list[Answer], PendingLogprobs] | None = None
+    accepted: dict[Answer, range] | None = None
+    """If the host has waited: each answer's rows whose tokens stand."""
+    logprobs: tuple[list[int], PendingLogprobs] | None = None
+    """With the rows that they belong to."""
     prompt_logprobs: list[tuple[Answer, int, PendingLogprobs]] = field(default_factory=list)
     """Each with the position of its first token."""
 
@@ -34,11 +39,17 @@ class Launched:
 class Runner:
     def __init__(self, model: Model, sample: Chain, platform: Platform, capacity: Capacity, replay: bool) -> None:
         self._model, self._sample, self._platform = model, sample, platform
-        self._inputs = InputBuilder(platform, capacity.sequences, capacity.rows, capacity.max_len, capacity.page_size)
-        self.replays = Replays(model, self._choose, self._inputs, platform, capacity, enabled=replay)
+        self._inputs = inputs = InputBuilder(model, platform, capacity)
+        kinds, heads = RowKind.ANY if replay else RowKind(0), model.draft_heads
+        self.replays = Replays(model, model, inputs, platform, capacity, kinds, self._choose)
+        self.head_drafter = HeadDrafter(heads, sample, inputs, platform, capacity, replay) if heads else None
         self._penalties = Penalties(platform, capacity.sequences, capacity.max_len)
         self._is_plain = [True] * capacity.sequences
         """For each seat: its logits go straight to the sampler, and nobody reads them."""
+
+    def record_all(self) -> None:
+        for replays in (self.replays, *(self.head_drafter.replays if self.head_drafter else ())):
+            replays.record_all()
 
     def launch(self, schedule: Schedule[Answer]) -> Launched:
         for answer in schedule.admitted:
@@ -50,42 +61,67 @@ class Runner:
         tokens = None
         if shape := self.replays.shape_for(schedule):
             replay = self.replays.get(shape)
+            if self.head_drafter:
+                self.head_drafter.prepare(shape)
             inputs = self._inputs.build(schedule, shape)
             hidden = replay.model.replay(inputs.batch)
-            tokens = replay.choice.replay(inputs.batch) if plain else None
+            tokens = replay.choice.replay(inputs.batch) if plain and replay.choice else None
         else:
             scored = _scored_spans(schedule)
             inputs = self._inputs.build(schedule, scored_rows=[row for _, _, rows in scored for row in rows])
             hidden = self._model(inputs.batch)
-            self._score_prompts(launched, inputs.batch, hidden[count:], scored)
+            if scored:
+                self._score_prompts(launched, inputs.batch, _outputs(hidden, inputs)[count:], scored)
         if count:
-            if tokens is None:
-                own = hidden[: len(inputs.seats)]
-                tokens = (
-                    self._choose(inputs.batch, own, inputs) if plain else self._choose_adjusted(launched, own, inputs)
-                )
-            self._inputs.last_tokens.index_copy_(0, inputs.seats, tokens)
+            if tokens is None and plain:
+                tokens = self._choose(inputs.batch, hidden, inputs)
+            elif tokens is None:
+                tokens = self._choose_adjusted(schedule, launched, hidden, inputs)
+            if not schedule.drafts:
+                self._inputs.last_tokens.index_copy_(0, inputs.seats, tokens)
             launched.tokens = to_host(tokens)
+        if schedule.drafts or self.head_drafter:
+            self._platform.fence().synchronize()
+            drawn = [] if launched.tokens is None else launched.tokens.tolist()
+            launched.accepted = accepted = _accepted_rows(schedule, drawn)
+            if schedule.drafts:
+                latest = np.array([(answer.seat, drawn[rows[-1]]) for answer, rows in accepted.items()])
+                self._inputs.last_tokens.index_copy_(0, *self._platform.upload(latest.T.copy()))
+            if self.head_drafter:
+                with self._platform.between_kernels():
+                    self.head_drafter.follow(
+                        inputs.batch, shape, hidden, *_outcome(schedule, inputs.batch, accepted, drawn)
+                    )
         launched.fence = self._platform.fence()
         return launched
 
-    def _choose(self, batch: Batch, hidden: Tensor, inputs: StepInputs) -> Tensor:
-        return self._sample(batch, self._model.head(batch, hidden), inputs.settings, inputs.keys)
+    def _logits(self, batch: Batch, hidden: Tensor, inputs: StepInputs) -> Tensor:
+        return self._model.head(batch, _outputs(hidden, inputs)[: len(inputs.seats)])
 
-    def _choose_adjusted(self, launched: Launched, hidden: Tensor, inputs: StepInputs) -> Tensor:
-        answers = launched.answers
-        logits = self._model.head(inputs.batch, hidden)
-        rivals = {row: each.params.logprobs for row, each in enumerate(answers) if each.params.logprobs is not None}
+    def _choose(self, batch: Batch, hidden: Tensor, inputs: StepInputs) -> Tensor:
+        return self._sample(batch, self._logits(batch, hidden, inputs), inputs.settings, inputs.keys)
+
+    def _choose_adjusted(
+        self, schedule: Schedule[Answer], launched: Launched, hidden: Tensor, inputs: StepInputs
+    ) -> Tensor:
+        draws = [
+            Draw(answer, answer.seat, answer.computed - ahead)
+            for answer in dict.fromkeys(launched.answers)
+            for ahead in range(len(answer.drafts), -1, -1)
+        ]
+        logits = self._logits(inputs.batch, hidden, inputs)
+        rivals = {row: n for row, each in enumerate(launched.answers) if (n := each.params.logprobs) is not None}
         with self._platform.between_kernels():
             if rivals:
                 rows = self._platform.upload(np.array(list(rivals)))
                 logprobs = logits.index_select(0, rows).log_softmax(1)
-            self._penalties.apply(logits, answers)
+            for answer in schedule.decodes:
+                self._penalties.note_drafts(answer)
+            self._penalties.apply(logits, draws)
             tokens = self._sample(inputs.batch, logits, inputs.settings, inputs.keys)
-            self._penalties.remember(tokens, answers)
+            self._penalties.remember(tokens, draws)
             if rivals:
-                pending = PendingLogprobs(logprobs, tokens[rows], list(rivals.values()))
-                launched.logprobs = [answers[row] for row in rivals], pending
+                launched.logprobs = list(rivals), PendingLogprobs(logprobs, tokens[rows], list(rivals.values()))
         return tokens
 
     def _score_prompts(
@@ -100,11 +136,44 @@ class Runner:
 
 def _scored_spans(schedule: Schedule[Answer]) -> list[tuple[Answer, int, range]]:
     """Blocks of rows whose next prompt token needs a log-probability, each with that token's first position."""
-    spans = []
-    first_rows = accumulate((chunk.stop - chunk.start for chunk in schedule.chunks), initial=len(schedule.decodes))
+    spans, first_row = [], len(schedule.decodes) + schedule.drafts
+    first_rows = accumulate((chunk.stop - chunk.start for chunk in schedule.chunks), initial=first_row)
     for (answer, start, stop, _), row in zip(schedule.chunks, first_rows, strict=False):
         if answer.scores_prompt:
             rows = range(row, row + min(stop, len(answer.request.prompt_token_ids) - 1) - start)
             for at in range(0, len(rows), SCORED_ROWS_AT_ONCE):
                 spans.append((answer, start + at + 1, rows[at : at + SCORED_ROWS_AT_ONCE]))
     return spans
+
+
+def _outputs(hidden: Tensor, inputs: StepInputs) -> Tensor:
+    return hidden if inputs.output_rows is None else hidden.index_select(0, inputs.output_rows)
+
+
+def _accepted_rows(schedule: Schedule[Answer], drawn: list[int]) -> dict[Answer, range]:
+    """A row stands if every draft before it is the token that was drawn in its place."""
+    accepted, row = {}, 0
+    for answer in dict.fromkeys(schedule.sampling()):
+        right = next((at for at, draft in enumerate(answer.drafts) if drawn[row + at] != draft), len(answer.drafts))
+        accepted[answer] = range(row, row + right + 1)
+        row += 1 + len(answer.drafts)
+    return accepted
+
+
+def _outcome(
+    schedule: Schedule[Answer], batch: Batch, accepted: dict[Answer, range], drawn: list[int]
+) -> tuple[np.ndarray, list[Frontier]]:
+    """The token after each row of the batch, and where each answer that sampled now stands."""
+    following, row = np.zeros(batch.rows, np.int64), len(schedule.decodes) + schedule.drafts
+    following[:row] = drawn[:row]
+    frontiers = [
+        Frontier(each, accepted[each][-1], each.computed - len(each.drafts) + len(accepted[each]) - 1)
+        for each in schedule.decodes
+    ]
+    for answer, start, stop, samples in schedule.chunks:
+        tokens = answer.tokens[start + 1 : stop + 1] + ([drawn[accepted[answer][0]]] if samples else [])
+        following[row : row + len(tokens)] = tokens
+        row += len(tokens)
+        if samples:
+            frontiers.append(Frontier(answer, row - 1, stop))
+    return following, frontiers

@@ -1,7 +1,7 @@
 """Who runs in the next step. This is bookkeeping on the host, with no tensors.
 
-A sequence is a count of tokens known and tokens computed. Chunked prompts, cache hits and preemption all just
-change the gap between the two.
+A sequence is a count of tokens known and tokens computed. Chunked prompts, cache hits, drafts and preemption
+all just change the gap between the two.
 """
 
 from collections import OrderedDict
@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Generic, NamedTuple, TypeVar
 
+from polyport.engine.capacity import Capacity
 from polyport.engine.pages import PagePool, page_key
+from polyport.engine.states import StatePool, Trail
 
 
 @dataclass(eq=False, slots=True)
@@ -22,6 +24,8 @@ class Sequence:
     """How many leading tokens may come from the prefix cache."""
     salt: bytes = b""
     """Whatever besides its tokens shapes its cache."""
+    digests: tuple[tuple[int, bytes], ...] = ()
+    """The same for what shapes it only from some position on, as an image does."""
 
     in_flight: int = 0
     """Tokens that the device is sampling, or has sampled and not yet handed over."""
@@ -35,6 +39,9 @@ class Sequence:
     pages: list[int] = field(default_factory=list)
     page_keys: list[bytes] = field(default_factory=list)
     published: int = 0
+    drafts: list[int] = field(default_factory=list)
+    """Guesses for what follows `tokens`. Scheduling keeps those that its step verifies."""
+    trail: Trail = None  # type: ignore[assignment]  # only with a recurrent state, and only while it runs
 
 
 S = TypeVar("S", bound=Sequence)
@@ -52,26 +59,32 @@ class Chunk(NamedTuple, Generic[S]):
 @dataclass
 class Schedule(Generic[S]):
     decodes: list[S] = field(default_factory=list)
-    """Each computes its last token, which the device still has."""
+    """Each computes its last token, which the device still has, and then its drafts."""
+    drafts: int = 0
     chunks: list[Chunk[S]] = field(default_factory=list)
     admitted: list[S] = field(default_factory=list)
-    grown: list[S] = field(default_factory=list)
-    """Those that got one more page."""
+    grown: list[tuple[S, int]] = field(default_factory=list)
+    """Each new page of a running sequence, by its index there."""
 
     def __bool__(self) -> bool:
         return bool(self.decodes or self.chunks)
 
     def sampling(self) -> list[S]:
-        return self.decodes + [chunk.sequence for chunk in self.chunks if chunk.samples]
+        """The sequence of each row that samples."""
+        decodes = [each for each in self.decodes for _ in range(1 + len(each.drafts))] if self.drafts else self.decodes
+        return decodes + [chunk.sequence for chunk in self.chunks if chunk.samples]
 
 
 class Scheduler(Generic[S]):
     """First come, first served. When pages run out, the latest arrival gives its pages up and is recomputed later."""
 
-    def __init__(self, pages: int, page_size: int, max_sequences: int, max_tokens: int, prefix_caching: bool) -> None:
-        self.pool = PagePool(pages)
-        self._page_size, self._max_tokens, self._prefix_caching = page_size, max_tokens, prefix_caching
-        self._free_seats = list(reversed(range(max_sequences)))
+    def __init__(self, capacity: Capacity, prefix_caching: bool) -> None:
+        self.pool = PagePool(capacity.pages)
+        self.states = StatePool(capacity.states, capacity.page_size, prefix_caching) if capacity.states else None
+        self._capacity, self._page_size, self._prefix_caching = capacity, capacity.page_size, prefix_caching
+        self._lookahead = int(capacity.drafts_in_cache)
+        """A draft head's keys and values depend on the next token, so a page's key must too."""
+        self._free_seats = list(reversed(range(capacity.sequences)))
         self._waiting: OrderedDict[S, None] = OrderedDict()
         self._running: dict[S, None] = {}
         self._full = False
@@ -88,6 +101,14 @@ class Scheduler(Generic[S]):
         self._waiting.pop(sequence, None)
         self._full = False
 
+    def settle(self, sequence: S, accepted: int) -> None:
+        """This many of its drafts were right. `accept` follows for each of them, and for one more token."""
+        if self.states and sequence.drafts:
+            self.states.commit(sequence.trail, sequence.computed - len(sequence.drafts) - 1, accepted + 1)
+        sequence.computed -= len(sequence.drafts) - accepted
+        sequence.in_flight += accepted
+        sequence.drafts = []
+
     def accept(self, sequence: S, token: int) -> None:
         """The device has handed over a sampled token."""
         sequence.tokens.append(token)
@@ -98,7 +119,7 @@ class Scheduler(Generic[S]):
     def schedule(self) -> Schedule[S]:
         """Assumes that the step will run, so the next can be scheduled before this one's tokens are known."""
         schedule = Schedule[S]()
-        budget = self._max_tokens
+        budget = self._capacity.rows
         for sequence in list(self._running):
             if not budget or sequence.seat < 0:
                 break
@@ -111,6 +132,8 @@ class Scheduler(Generic[S]):
                 sequence.in_flight += 1
                 schedule.decodes.append(sequence)
                 budget -= 1
+        if self._capacity.drafts or self.states:
+            budget -= self._add_drafts_and_states(schedule, budget)
         # Longest first: a long row that a kernel starts last would finish alone.
         schedule.decodes.sort(key=attrgetter("computed"), reverse=True)
         while budget and self._waiting and self._free_seats and not self._full:
@@ -119,10 +142,43 @@ class Scheduler(Generic[S]):
                 break
             schedule.admitted.append(sequence)
             budget -= self._add_chunk(schedule, sequence, budget)
+        if self._capacity.drafts_in_cache:
+            for sequence in dict.fromkeys(schedule.sampling()):
+                self._reserve(schedule, sequence, sequence.computed + self._capacity.drafts - 1)
+        if self.states:
+            self.states.finish_scheduling()
         return schedule
 
     def audit(self) -> None:
         self.pool.audit(page for sequence in self._running for page in sequence.pages)
+        if self.states:
+            self.states.audit(sequence.trail for sequence in self._running)
+
+    def _add_drafts_and_states(self, schedule: Schedule[S], budget: int) -> int:
+        """Drafts take only what is left over: of the step's rows, of pages, and of state slots."""
+        count = len(schedule.decodes)
+        share = min(min(budget, self._capacity.verify_rows - count) // max(count, 1), self._capacity.drafts)
+        for sequence in schedule.decodes:
+            start = sequence.computed - 1
+            if sequence.drafts:
+                drafts = min(len(sequence.drafts), share, sequence.limit - start - 2) if sequence.in_flight == 1 else 0
+                drafts = min(drafts, self._reserve(schedule, sequence, start + 1 + drafts) - start - 1)
+                if drafts > 0 and (not self.states or self.states.speculate(sequence.trail, drafts)):
+                    sequence.drafts = sequence.drafts[:drafts]
+                    sequence.computed += drafts
+                    schedule.drafts += drafts
+                    continue
+                sequence.drafts = []
+            if self.states:
+                self.states.advance(sequence.trail, start, start + 1, decoding=True)
+        return schedule.drafts
+
+    def _reserve(self, schedule: Schedule[S], sequence: S, tokens: int) -> int:
+        """Take pages for this many tokens if there are any, and return how many it has room for."""
+        while len(sequence.pages) * self._page_size < min(tokens, sequence.limit) and (page := self.pool.acquire(1)):
+            schedule.grown.append((sequence, len(sequence.pages)))
+            sequence.pages += page
+        return len(sequence.pages) * self._page_size
 
     def _add_chunk(self, schedule: Schedule[S], sequence: S, budget: int) -> int:
         start = sequence.computed
@@ -130,6 +186,8 @@ class Scheduler(Generic[S]):
         sequence.decoding = sequence.computed == len(sequence.tokens)
         sequence.in_flight += sequence.decoding
         schedule.chunks.append(Chunk(sequence, start, sequence.computed, sequence.decoding))
+        if self.states:
+            self.states.advance(sequence.trail, start, sequence.computed, decoding=False)
         # Already now, so that prompts which arrive together compute their common prefix once.
         self._publish(sequence)
         return sequence.computed - start
@@ -142,10 +200,21 @@ class Scheduler(Generic[S]):
             if (page := self.pool.cached(self._key(sequence, index))) is None:
                 break
             shared.append(page)
+        fork, resume = len(shared) * self._page_size, -1
+        while self.states and shared and resume < 0:
+            if (snapshot := self.states.pool.cached(sequence.page_keys[len(shared) - 1])) is None:
+                shared.pop()
+            elif self.states.is_unwritten(resume := snapshot):
+                return False
         pages = self.pool.acquire(-(-len(sequence.tokens) // self._page_size) - len(shared), shared)
         if pages is None:
             self._full = True
             return False
+        if self.states:
+            if (trail := self.states.admit(resume, fork, len(sequence.tokens))) is None:
+                self.pool.release(pages)  # running sequences hold their extra slots for only a step or two
+                return False
+            sequence.trail = trail
         sequence.pages, sequence.published, sequence.seat = pages, len(shared), self._free_seats.pop()
         sequence.computed = len(shared) * self._page_size
         if sequence.cached_tokens is None:
@@ -164,25 +233,36 @@ class Scheduler(Generic[S]):
             self.preemptions += 1
             if victim is sequence:
                 return False
+        schedule.grown.append((sequence, len(sequence.pages)))
         sequence.pages += page
-        schedule.grown.append(sequence)
         return True
 
     def _vacate(self, sequence: S) -> None:
         del self._running[sequence]
         self.pool.release(sequence.pages)
         self._free_seats.append(sequence.seat)
+        if self.states:
+            self.states.vacate(sequence.trail)
+        sequence.drafts = []
         sequence.pages, sequence.seat, sequence.computed, sequence.decoding = [], -1, 0, False
 
     def _publish(self, sequence: S) -> None:
         if self._prefix_caching:
-            for index in range(sequence.published, min(sequence.computed, len(sequence.tokens)) // self._page_size):
-                self.pool.publish(sequence.pages[index], self._key(sequence, index))
+            settled = min(sequence.computed, len(sequence.tokens) - self._lookahead)
+            for index in range(sequence.published, settled // self._page_size):
+                key = self._key(sequence, index)
+                self.pool.publish(sequence.pages[index], key)
+                if self.states:
+                    self.states.publish(sequence.trail, (index + 1) * self._page_size, key)
                 sequence.published = index + 1
 
     def _key(self, sequence: S, index: int) -> bytes:
         keys = sequence.page_keys
         if index == len(keys):
-            start = index * self._page_size
-            keys.append(page_key(keys[-1] if keys else sequence.salt, sequence.tokens[start : start + self._page_size]))
+            start, stop = index * self._page_size, (index + 1) * self._page_size
+            previous = keys[-1] if keys else sequence.salt
+            for position, digest in sequence.digests:
+                if start <= position < stop:
+                    previous = page_key(previous + digest, [position])
+            keys.append(page_key(previous, sequence.tokens[start : stop + self._lookahead]))
         return keys[index]

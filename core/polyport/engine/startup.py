@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
+from polyport.batch import RowKind
 from polyport.checkpoint.architecture import choose_dtype, read_config
 from polyport.checkpoint.files import ModelFiles, reporting
 from polyport.checkpoint.tensors import StoredTensors, fill_weights
 from polyport.engine.capacity import check_room, fit_capacity
+from polyport.engine.drafts import Lookup
 from polyport.engine.engine import Engine
 from polyport.engine.runner import Runner
 from polyport.errors import OutOfMemoryError
@@ -38,20 +40,24 @@ def bind_model(files: ModelFiles, platform: Platform, options: EngineOptions, to
 
     def build() -> Model:
         with reporting(f"config.json of {files.name} is not valid"):
-            return kind(config, dtype)
+            model = kind(config, dtype)
+        if options.speculation and options.speculation.method == "mtp":
+            model.add_draft_heads()
+        return model
 
     model, stored = build(), None
     if to_load:
         check_room(model, platform, options)
     if to_load and options.load_format != "dummy":
-        stored = StoredTensors(files.weight_files())
+        stored = StoredTensors(files.weight_files(), model.renames)
         if config.tie_word_embeddings and not stored.tie(*kind.tied_tensors):
             config.tie_word_embeddings = False
             model = build()
         stored.check(model)
     sample = Chain(Step(Sample(dtype=torch.float32, vocabulary=model.vocabulary)))
     with torch.inference_mode(), platform.active():
-        binding = bind([*model.chains(), sample], platform, options.backend, model.wishes)
+        kinds = RowKind.ANY if options.speculation else ~RowKind.VERIFY
+        binding = bind([*model.chains(), sample], platform, options.backend, model.wishes, kinds=kinds)
     return BoundModel(config, model, sample, binding, stored)
 
 
@@ -64,9 +70,14 @@ def start_engine(bound: BoundModel, platform: Platform, options: EngineOptions) 
             capacity = fit_capacity(model, platform, options, form.page_size)
             for cache in model.caches():
                 cache.allocate(capacity.pages, form, platform.device, bound.binding.needs_clean_pages)
+            for state, op in model.states().items():
+                state.allocate(capacity.states, op.state_shape, op.stored_dtype, platform.device)
+            if model.tower:
+                model.tower.start(platform, replay=not options.enforce_eager)
             runner = Runner(model, bound.sample, platform, capacity, replay=not options.enforce_eager)
             if platform.records_at_start:
-                runner.replays.record_all()
+                runner.record_all()
     except torch.OutOfMemoryError as error:
         raise OutOfMemoryError(f"too little memory to start: {error}") from error
-    return Engine(runner, platform, capacity, options.enable_prefix_caching)
+    drafter = runner.head_drafter or (Lookup(options.speculation) if options.speculation else None)
+    return Engine(runner, drafter, platform, capacity, options.enable_prefix_caching)

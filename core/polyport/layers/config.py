@@ -46,13 +46,14 @@ def read_activation(config: Any) -> Activation:
     return _ACTIVATIONS[config.hidden_act]
 
 
-def read_rope(config: Any) -> dict[str, Any]:
-    """The fields of a `Rope` spec, for one-axis positions."""
+def read_rope(config: Any, partial: bool = False) -> dict[str, Any]:
+    """The fields of a `Rope` spec, for one-axis positions. Only some families rotate a `partial` head."""
     width, heads, kv_heads = read_sizes(config, "hidden_size", "num_attention_heads", "num_key_value_heads")
     head_dim = getattr(config, "head_dim", None) or width // heads
     parameters = config.rope_parameters
-    if parameters.get("partial_rotary_factor", 1) != 1:  # transformers ignores it for these families, and vLLM does not
-        raise unsupported("partial_rotary_factor", parameters["partial_rotary_factor"])
+    share = positive("partial_rotary_factor", parameters.get("partial_rotary_factor", 1))
+    if share != 1 and not partial:  # transformers ignores it for these families, and vLLM does not
+        raise unsupported("partial_rotary_factor", share)
     for name in _ROPE_NUMBERS:
         if parameters.get(name) is not None:
             positive(name, parameters[name])
@@ -61,6 +62,7 @@ def read_rope(config: Any) -> dict[str, Any]:
         "heads": heads,
         "kv_heads": kv_heads,
         "head_dim": head_dim,
+        "rotary_dim": None if share == 1 else int(head_dim * share),
         "theta": float(parameters["rope_theta"]),
         "scaling": scaling,
         "max_positions": _read_max_context(config, scaling),
@@ -111,3 +113,16 @@ def read_layer_window(config: Any, layer: int) -> int | None:
     if kind not in ("full_attention", "sliding_attention"):
         raise unsupported("layer_types", kind, "full_attention, sliding_attention")
     return read_sizes(config, "sliding_window")[0] if kind == "sliding_attention" else None
+
+
+def read_experts(config: Any, layer: int) -> dict[str, Any] | None:
+    """The arguments of `Blocks.experts` in Qwen's families, or None for a layer with a plain MLP."""
+    [every] = read_sizes(config, "decoder_sparse_step") if hasattr(config, "decoder_sparse_step") else [1]
+    if (
+        not getattr(config, "num_experts", 0)
+        or (layer + 1) % every
+        or layer in (getattr(config, "mlp_only_layers", None) or ())
+    ):
+        return None
+    sizes = read_sizes(config, "num_experts", "num_experts_per_tok", "moe_intermediate_size")
+    return dict(zip(("experts", "top_k", "inner"), sizes, strict=True), activation=read_activation(config))

@@ -1,0 +1,1 @@
+"""Images: reading them, and the towers that turn them into embeddings."""
