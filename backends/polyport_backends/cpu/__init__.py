@@ -4,9 +4,10 @@ from polyport_backends.cpu.decode import DecodeAttention
 from polyport_backends.cpu.prefill import DenseAttention, PromptAttention
 from polyport_backends.cpu.products import Lookup, Product
 from polyport_backends.cpu.rotary import PrepareHeads
-from polyport_backends.cpu.rowwise import Activate, Normalise, Sum
+from polyport_backends.cpu.rowwise import Activate, ActivatePlainly, Normalise, Sum
 from polyport_backends.cpu.sampling import Sampler
 
 KERNELS = (
-    Product, Lookup, PrepareHeads, DecodeAttention, PromptAttention, DenseAttention, Normalise, Activate, Sum, Sampler
+    Product, Lookup, PrepareHeads, DecodeAttention, PromptAttention, DenseAttention, Normalise, Activate,
+    ActivatePlainly, Sum, Sampler,
 )  # fmt: skip

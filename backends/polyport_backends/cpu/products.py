@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from polyport.batch import Batch
-from polyport.ops import Add, Embedding, GatedActivation, Linear, Op, Tensors
+from polyport.ops import Add, Embedding, GatedActivation, Linear, Op, PlainActivation, Tensors
 from polyport.platform import Platform
 from polyport.registry.kernel import Claim, Ops, Steps
 from polyport_backends.cpu.kernel import NativeKernel, weight_address
@@ -80,6 +80,7 @@ class Multiplication(NamedTuple):
     width: int
     scale: float
     activation: int
+    gated: int
     add: int
     float32_output: int
 
@@ -95,7 +96,7 @@ def multiply_panel(a: Multiplication, task: int, scratch: Address, like: Address
     panels = -(-a.width // PANEL)
     first_row, panel = task // panels * a.block_rows, task % panels
     rows, depth = min(a.block_rows, a.rows - first_row), a.depth + -a.depth % group_of(like)
-    for half in range(2 if a.activation else 1):
+    for half in range(1 + a.gated):
         for first in range(0, depth, a.stretch):
             words = at(a.operand, scratch, (first // a.stretch * a.rows + first_row) * PITCH)
             weights = at(a.weight, like, ((half * panels + panel) * depth + first) * PANEL)
@@ -107,8 +108,9 @@ def multiply_panel(a: Multiplication, task: int, scratch: Address, like: Address
             column = panel * PANEL + lane
             value = _biased(a, load(scratch, row * PANEL + lane), column, a.width, like)
             if a.activation:
-                up = _biased(a, load(scratch, _UP_SUMS + row * PANEL + lane), a.width + column, 2 * a.width, like)
-                value = activate(value, a.activation) * up
+                value = activate(value, a.activation)
+            if a.gated:
+                value *= _biased(a, load(scratch, _UP_SUMS + row * PANEL + lane), a.width + column, 2 * a.width, like)
             if a.float32_output:
                 store_until(at(a.y, scratch, (first_row + row) * a.width), column, a.width, value)
             else:
@@ -130,6 +132,7 @@ class Product(_PackedKernel):
         Claim(NORM.op, *NORM.honours, optional=True),
         Claim(Linear, "bias", "scale", "float32_output"),
         Claim(GatedActivation, "activation", optional=True),
+        Claim(PlainActivation, "activation", optional=True),
         Claim(Add, optional=True),
     )
     function: Any = _multiply_panel
@@ -139,11 +142,13 @@ class Product(_PackedKernel):
     @classmethod
     def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
         yield from super().objections(ops, platform)
-        _, linear, activation, add = ops
+        _, linear, gated, plain, add = ops
         yield from width_objections(linear.in_features)
-        if activation and activation.width % PANEL:
-            yield f"fuses an activation only if its width is a multiple of {PANEL}"
-        if linear.float32_output and (activation or add):
+        if gated and gated.width % PANEL:
+            yield f"fuses a gated activation only if its width is a multiple of {PANEL}"
+        if gated and plain:
+            yield "fuses only one activation"
+        if linear.float32_output and (gated or plain or add):
             yield "fuses nothing after a float32 output"
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
@@ -157,7 +162,8 @@ class Product(_PackedKernel):
         self._stretches = -(-depth // self._stretch)
 
     def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
-        (_, linear, activation, add), x = self.ops, tensors[-1]
+        (_, linear, gated, plain, add), x = self.ops, tensors[-1]
+        activation = gated or plain
         rows, depth, width = x.shape[0], linear.in_features, activation.width if activation else linear.out_features
         operand = self.team.empty((self._stretches * rows + self.rows_at_once, PITCH), torch.float32)
         y = tensors[0] if add else self.team.empty((rows, width), linear.output_dtype)
@@ -168,7 +174,7 @@ class Product(_PackedKernel):
         multiplication = Multiplication(
             operand.data_ptr(), weight_address(steps[1]), weight_address(steps[1], "bias"), y.data_ptr(),
             rows, block_rows, depth, self._stretch, width, linear.scale,
-            ACTIVATIONS[activation and activation.activation], bool(add), linear.float32_output,
+            ACTIVATIONS[activation and activation.activation], bool(gated), bool(add), linear.float32_output,
         )  # fmt: skip
         self.team.run(
             self._arrange.call(-(-rows // _ROWS_PER_ARRANGING_TASK), arrangement),

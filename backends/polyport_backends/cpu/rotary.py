@@ -1,6 +1,7 @@
 """Head norm, rope and the cache write in one pass, in place."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from polyport_backends.cpu.vectors import LANES, Address, ahead, at, int64s, loa
 from polyport_platforms.cpu.native import inlined
 
 _ROWS_PER_TASK = 4
+_ROPE_FIELDS = ("rotary_dim", "interleaved", "scaling", "sections", "interleaved_sections", "restarts", "only")
 
 
 class Angles(NamedTuple):
@@ -74,6 +76,8 @@ class Preparation(NamedTuple):
     page_stride: int
     token_stride: int
     head_stride: int
+    layer_heads: int
+    layer_stride: int
 
 
 @inlined
@@ -107,7 +111,8 @@ def _prepare_rows(arguments: Address, task: int, scratch: Address, like: Address
             k, v = at(a.k, like, row * a.k_row + head * a.k_head), at(a.v, like, row * a.v_row + head * a.v_head)
             _rotate(a, k, a.k_gain, row, ahead(scratch, margin))
             if slot >= 0:
-                place = slot // a.page_size * a.page_stride + slot % a.page_size * a.token_stride + head * a.head_stride
+                place = slot // a.page_size * a.page_stride + slot % a.page_size * a.token_stride
+                place += head // a.layer_heads * a.layer_stride + head % a.layer_heads * a.head_stride
                 for channel in range(0, a.dim, LANES):
                     store_until(at(a.keys, like, place), channel, a.dim, load_until(k, channel, a.dim))
                     store_until(at(a.values, like, place), channel, a.dim, load_until(v, channel, a.dim))
@@ -116,9 +121,16 @@ def _prepare_rows(arguments: Address, task: int, scratch: Address, like: Address
 class PrepareHeads(NativeKernel):
     claims = (
         Claim(HeadNorm, "offset", optional=True),
-        Claim(Rope, "rotary_dim", "interleaved", "scaling", "sections", "interleaved_sections", optional=True),
-        Claim(CacheWrite, "layout", "page_size", optional=True),
+        Claim(Rope, *_ROPE_FIELDS, optional=True),
+        Claim(CacheWrite, "layout", "page_size", "layers", optional=True),
     )
+
+    @classmethod
+    def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
+        yield from super().objections(ops, platform)
+        norm, rope, write = ops
+        if rope and rope.only and (norm or (write and rope.only == "q")):
+            yield "fuses nothing that uses what the rope leaves alone"
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
         super().__init__(ops, platform)
@@ -142,14 +154,16 @@ class PrepareHeads(NativeKernel):
         return batch.slots, table
 
     def run(self, plan: tuple[Tensor, Tensor | None], steps: Steps, *tensors: Tensor) -> Tensors:
-        (slots, table), (norm, _, write), (rows, heads, dim) = plan, steps, tensors[0].shape
-        cache: tuple[int, ...] = (0,) * 7
+        (slots, table), (norm, rope, write), (rows, heads, dim) = plan, steps, tensors[0].shape
+        only = rope and rope.op.only
+        cache: tuple[int, ...] = (0,) * 9
         if write:
             keys, values = write.cache.keys, write.cache.values
             cache = (slots.data_ptr(), keys.data_ptr(), values.data_ptr(), keys.shape[1], *keys.stride()[:3])
+            cache += (keys.shape[2], keys.numel() // write.op.layers)
         preparation = Preparation._make((
             *(each for x in tensors for each in (x.data_ptr(), *x.stride()[:2])),
-            rows, heads, tensors[1].shape[1], dim, address(table), self._shift,
+            rows, heads * (only != "k"), tensors[1].shape[1] * (only != "q"), dim, address(table), self._shift,
             weight_address(norm, "q"), weight_address(norm, "k"), *((norm.op.eps, norm.op.offset) if norm else (0, 0)),
             *cache,
         ))  # fmt: skip

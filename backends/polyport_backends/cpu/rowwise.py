@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from polyport.batch import Batch
-from polyport.ops import Add, GatedActivation, Norm, Tensors
+from polyport.ops import Add, GatedActivation, Norm, PlainActivation, Tensors
 from polyport.platform import Platform
 from polyport.registry.kernel import Claim, Ops, Steps
 from polyport_backends.cpu.kernel import NativeKernel, weight_address
@@ -113,6 +113,13 @@ def _activate_row(arguments: Address, row: int, scratch: Address, like: Address)
         store_until(at(a.y, like, row * a.width), column, a.width, value)
 
 
+def _activate_plain_row(arguments: Address, row: int, scratch: Address, like: Address) -> None:
+    a = arguments[0]
+    x, y = at(a.x, like, row * a.width), at(a.y, like, row * a.width)
+    for column in range(0, a.width, LANES):
+        store_until(y, column, a.width, activate(load_until(x, column, a.width), a.activation))
+
+
 def _add_row(arguments: Address, row: int, scratch: Address, like: Address) -> None:
     a = arguments[0]
     x, y = at(a.x, like, row * a.width), at(a.y, like, row * a.width)
@@ -149,10 +156,15 @@ class Normalise(_RowKernel):
 
 class Activate(_RowKernel):
     claims = (Claim(GatedActivation, "activation"),)
-    function = _activate_row
+    function: Any = _activate_row
 
     def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
         return self.each_row(tensors[0], ACTIVATIONS[self.ops[0].activation])
+
+
+class ActivatePlainly(Activate):
+    claims = (Claim(PlainActivation, "activation"),)
+    function = _activate_plain_row
 
 
 class Sum(_RowKernel):
