@@ -131,7 +131,7 @@ def trial(candidate: Candidate, platform: Platform, extents: Sequence[Extent]) -
 
 
 def worst_row_error(actual: Tensor, expected: Tensor) -> float:
-    """NaN counts as right only where the reference has it too: in memory that nothing wrote."""
-    unwritten = actual.isnan() & expected.isnan()
+    """NaN counts as right only where the reference has it too: in memory that nothing wrote. So does infinity."""
+    unwritten = (actual.isnan() & expected.isnan()) | (actual.isinf() & (actual == expected))
     actual, expected = (x.float().masked_fill(unwritten, 0).reshape(len(x), -1) for x in (actual, expected))
     return ((actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-6)).max().item()
