@@ -4,13 +4,22 @@ from typing import TYPE_CHECKING, Any
 
 from polyport.errors import PolyportError
 from polyport.results import CompletionOutput, Logprob, RequestOutput
-from polyport.sampling_params import LoRARequest, SamplingParams
+from polyport.sampling_params import LoRARequest, SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
     from polyport.llm import LLM
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "CompletionOutput", "LoRARequest", "Logprob", "PolyportError", "RequestOutput", "SamplingParams"]
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "LoRARequest",
+    "Logprob",
+    "PolyportError",
+    "RequestOutput",
+    "SamplingParams",
+    "StructuredOutputsParams",
+]
 
 
 def __getattr__(name: str) -> Any:

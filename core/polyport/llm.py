@@ -3,24 +3,20 @@
 import gc
 import os
 import threading
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from hashlib import blake2b
 from typing import Any, Self
 
-import numpy as np
-
 from polyport.checkpoint.files import ModelFiles
-from polyport.checkpoint.generation import read_generation_defaults
-from polyport.checkpoint.tokenizer import read_tokenizer
 from polyport.engine.answer import Answer
 from polyport.engine.engine import Engine
 from polyport.engine.startup import bind_model, start_engine
-from polyport.errors import CheckpointError, OptionError, PolyportError, RequestError
+from polyport.errors import OptionError, PolyportError, RequestError
+from polyport.intake import Intake, read_each
 from polyport.options import EngineOptions
 from polyport.progress import progress_bar
-from polyport.prompts import Conversation, Prompt, PromptReader, Tokenized
+from polyport.prompts import Conversation, Prompt, Tokenized
 from polyport.registry.discovery import open_platform
 from polyport.registry.report import explain
 from polyport.results import RequestOutput
@@ -43,18 +39,11 @@ class LLM:
             raise OptionError(f"the model must be a hub name or a folder, not {model!r:.80}")
         files = ModelFiles(os.fspath(model), chosen.revision)
         bound = bind_model(files, self.platform, chosen, to_load=True)
-        tokenizer = (
-            read_tokenizer(ModelFiles(chosen.tokenizer)) if chosen.tokenizer else read_tokenizer(files, bound.config)
-        )
-        if chosen.tokenizer and tokenizer is None:
-            raise CheckpointError(f"{chosen.tokenizer} has no tokenizer files")
-        self.defaults = read_generation_defaults(files, bound.config, tokenizer, chosen.generation_config == "auto")
-        images = bound.model.image_reader(files, tokenizer)
+        self.intake = intake = Intake(files, bound.config, bound.model, chosen)
         self._engine: Engine | None = start_engine(bound, self.platform, chosen)
-        self._tokenizer, self.binding = tokenizer, bound.binding
-        self.vocabulary_size, self.max_model_len = bound.model.vocabulary, self._engine.capacity.max_len
-        self.prompts = PromptReader(tokenizer, self.vocabulary_size, self.max_model_len, images)
-        self._seeds = np.random.default_rng(None if chosen.seed is None else chosen.seed % 2**64)
+        intake.limit_to(self._engine.capacity.max_len)
+        self.prompts, self.defaults, self.binding = intake.prompts, intake.defaults, bound.binding
+        self.vocabulary_size, self.max_model_len = intake.vocabulary, intake.max_len
         self._lock = threading.RLock()
 
     def generate(
@@ -66,7 +55,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. Every prompt is checked before any runs."""
         listed = [prompts] if isinstance(prompts, str | Mapping) or not hasattr(prompts, "__iter__") else list(prompts)
-        return self._complete(_read_each(self.prompts.read, listed), sampling_params, lora_request, use_tqdm)
+        return self._complete(read_each(self.prompts.read, listed), sampling_params, lora_request, use_tqdm)
 
     def chat(
         self,
@@ -90,7 +79,7 @@ class LLM:
             "tools": tools,
         }
         read = partial(self.prompts.read_chat, variables=chat_template_kwargs, **options)
-        prompts = _read_each(read, messages if several else [messages])
+        prompts = read_each(read, messages if several else [messages])
         return self._complete(prompts, sampling_params, lora_request, use_tqdm)
 
     def stream(
@@ -98,7 +87,7 @@ class LLM:
     ) -> Generator[RequestOutput]:
         """Yield the same result again as it grows. Closing the iterator aborts the request."""
         tokenized = prompt if isinstance(prompt, Tokenized) else self.prompts.read(prompt)
-        answers = self._answers(tokenized, self._complete_params(sampling_params), streaming=True)
+        answers = self._answers(tokenized, self.intake.complete(sampling_params), streaming=True)
         return self._updates(answers)
 
     def _updates(self, answers: list[Answer]) -> Generator[RequestOutput]:
@@ -115,9 +104,9 @@ class LLM:
         if isinstance(params, list | tuple):
             if len(params) != len(prompts):
                 raise RequestError(f"there are {len(prompts)} prompts and {len(params)} sampling parameters")
-            completed = _read_each(self._complete_params, params)
+            completed = read_each(self.intake.complete, params)
         else:
-            completed = [self._complete_params(params)] * len(prompts)
+            completed = [self.intake.complete(params)] * len(prompts)
         groups = [self._answers(prompt, own) for prompt, own in zip(prompts, completed, strict=True)]
         return self._in_order(groups, use_tqdm)
 
@@ -172,28 +161,10 @@ class LLM:
             raise RequestError("lora_request is not supported by this version")
         return list(self.results(prompts, params, use_tqdm))
 
-    def _complete_params(self, params: Any) -> SamplingParams:
-        if not isinstance(params, SamplingParams | None):
-            raise RequestError(f"sampling parameters must be a SamplingParams, not {type(params).__name__}")
-        params = self.defaults.complete(params or SamplingParams())
-        self.prompts.check_token_ids(params.stop_token_ids or (), "stop_token_ids")
-        self.prompts.check_token_ids(list(params.logit_bias or ()), "logit_bias")
-        if max(params.logprobs or 0, params.prompt_logprobs or 0) > self.vocabulary_size:
-            raise RequestError(f"logprobs and prompt_logprobs cannot exceed the vocabulary, {self.vocabulary_size}")
-        if params.stop_strings and self._tokenizer is None:
-            raise RequestError("stop strings need a tokenizer, and this model has none")
-        return params
-
     def _answers(self, prompt: Tokenized, params: SamplingParams, streaming: bool = False) -> list[Answer]:
-        scores: Any = None if params.prompt_logprobs is None else [None]
-        request = RequestOutput(prompt.text, prompt.token_ids, [], prompt_logprobs=scores)
-        seeds = self._seeds if params.seed is None else np.random.default_rng(params.seed % 2**64)
-        salt = b"" if prompt.salt is None else blake2b(ascii(prompt.salt).encode()).digest()
-        shared = {"max_len": self.max_model_len, "end_ids": self.defaults.end_ids, "tokenizer": self._tokenizer}
-        return [
-            Answer(request, prompt, params, key=key, salt=salt, streaming=streaming, **shared)
-            for key in seeds.integers(2**63, size=params.n).tolist()
-        ]
+        request = self.intake.request(prompt, params)
+        grammar = request.lark and self.intake.grammars.compile(request.lark)
+        return request.answers(self.intake.tokenizer, streaming, grammar)
 
     @contextmanager
     def _submitted(self, answers: list[Answer]) -> Iterator[None]:
@@ -215,13 +186,3 @@ class LLM:
         if answer.output.finish_reason == "abort":
             raise PolyportError("the request was aborted: another caller's step was interrupted, or the LLM was closed")
         return answer.output.finish_reason is None
-
-
-def _read_each(read: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    results = []
-    for index, item in enumerate(items):
-        try:
-            results.append(read(item))
-        except RequestError as error:
-            raise RequestError(f"request {index}: {error}" if len(items) > 1 else str(error)) from None
-    return results

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-FinishReason = Literal["stop", "length", "abort"]
+FinishReason = Literal["stop", "length", "abort", "error"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,6 +13,9 @@ class Logprob:
     logprob: float
     rank: int
     """1 for the likeliest token."""
+
+    def __reduce__(self) -> tuple[type, tuple[float, int]]:
+        return Logprob, (self.logprob, self.rank)  # several times faster than a frozen dataclass's own
 
 
 TokenLogprobs = dict[int, Logprob]
@@ -27,7 +30,10 @@ class CompletionOutput:
     logprobs: list[TokenLogprobs] | None = None
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
-    """The stop string or stop token id that ended it. None for the model's own end token."""
+    """The stop string or stop token id that ended it. None for the model's own end token.
+
+    After an "error", which only a grammar can cause, it says what went wrong.
+    """
     num_draft_tokens: int = 0
     """With speculative decoding: the drafts that were verified, and those among them that were right."""
     num_accepted_tokens: int = 0

@@ -1,11 +1,11 @@
 """What a request may ask for."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from polyport.errors import RequestError
-from polyport.fields import BOOLEAN, SEED, Check, check_fields, integer, number, only, option
+from polyport.fields import BOOLEAN, SEED, TEXT, Check, check_fields, integer, number, option
 
 MAX_STOP_STRINGS = 256
 _TOKEN_ID, _BIAS = integer(0), number(-100, 100)
@@ -29,6 +29,35 @@ _BIASES = Check(
         isinstance(biases, Mapping) and all(_TOKEN_ID.accepts(k) and _BIAS.accepts(v) for k, v in biases.items())
     ),
     "a dict from token ids to numbers from -100 to 100",
+)
+_SCHEMA = Check(lambda schema: isinstance(schema, str | Mapping), "a JSON schema, as a dict or a string")
+_CHOICES = Check(
+    lambda texts: isinstance(texts, list | tuple) and bool(texts) and all(map(TEXT.accepts, texts)),
+    "a list of at least one string",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """What an answer must match: exactly one of these."""
+
+    json: str | Mapping[str, Any] | None = option(None, _SCHEMA)
+    json_object: bool | None = option(None, BOOLEAN)
+    regex: str | None = option(None, TEXT)
+    choice: Sequence[str] | None = option(None, _CHOICES)
+    grammar: str | None = option(None, TEXT)
+    """In Lark or GBNF."""
+
+    def __post_init__(self) -> None:
+        check_fields(self, RequestError)
+        if sum(getattr(self, kind) not in (None, False) for kind in _KINDS) != 1:
+            raise RequestError(f"structured_outputs needs exactly one of {', '.join(_KINDS)}")
+
+
+_KINDS = [each.name for each in fields(StructuredOutputsParams)]
+_STRUCTURE = Check(
+    lambda asked: isinstance(asked, StructuredOutputsParams) or (isinstance(asked, Mapping) and {*asked} <= {*_KINDS}),
+    f"a StructuredOutputsParams, or a dict with one of {', '.join(_KINDS)}",
 )
 
 
@@ -56,12 +85,18 @@ class SamplingParams:
     skip_special_tokens: bool = option(True, BOOLEAN, "Leave special tokens out of the text.")
     logprobs: int | None = option(None, integer(0), "Report each token's log-probability, and this many rivals'.")
     prompt_logprobs: int | None = option(None, integer(0), "The same for the prompt's tokens.")
-    structured_outputs: Any = option(None, only(None))
+    structured_outputs: Any = option(
+        None, _STRUCTURE, "What the answer must match, as JSON with one of json, json_object, regex, choice, grammar."
+    )
 
     def __post_init__(self) -> None:
         check_fields(self, RequestError)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens ({self.min_tokens}) is more than max_tokens ({self.max_tokens})")
+        if isinstance(self.structured_outputs, Mapping):
+            self.structured_outputs = StructuredOutputsParams(**self.structured_outputs)
+        if self.structured_outputs and (self.min_tokens or self.ignore_eos):
+            raise RequestError("structured_outputs decides where an answer ends: drop min_tokens and ignore_eos")
 
     @property
     def stop_strings(self) -> tuple[str, ...]:

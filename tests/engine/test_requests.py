@@ -226,7 +226,7 @@ def test_a_bad_request_is_named_and_harms_nothing(llm, prompt, changes, message)
         {"stop": [""]},
         {"logit_bias": {"a": 1}},
         {"min_tokens": 9, "max_tokens": 3},
-        {"structured_outputs": {"json": {}}},
+        {"structured_outputs": {"json": {}, "regex": "a"}},
     ],
     ids=str,
 )

@@ -1,6 +1,7 @@
 """Numba kernels for CPUs. One source serves AVX-512 BF16, and through LLVM's vectors every other instruction set."""
 
 from polyport_backends.cpu.decode import DecodeAttention
+from polyport_backends.cpu.masks import MaskTokens
 from polyport_backends.cpu.prefill import DenseAttention, PromptAttention
 from polyport_backends.cpu.products import Lookup, Product
 from polyport_backends.cpu.rotary import PrepareHeads
@@ -10,4 +11,5 @@ from polyport_backends.cpu.sampling import Sampler
 KERNELS = (
     Product, Lookup, PrepareHeads, DecodeAttention, PromptAttention, DenseAttention, Normalise, Activate,
     ActivatePlainly, Sum, Sampler,
+    MaskTokens,
 )  # fmt: skip

@@ -1,11 +1,12 @@
 """One answer of a request: a sequence with its sampling parameters, its output and its reasons to stop."""
 
+from functools import cached_property
 from typing import Any
 
 from polyport.engine.scheduler import Sequence
 from polyport.engine.text import TextStream
 from polyport.prompts import Tokenized
-from polyport.results import CompletionOutput, FinishReason, RequestOutput
+from polyport.results import CompletionOutput, FinishReason, RequestOutput, TokenLogprobs
 from polyport.sampling_params import SamplingParams
 
 
@@ -22,10 +23,11 @@ class Answer(Sequence):
         end_ids: frozenset[int],
         tokenizer: Any,
         streaming: bool,
+        grammar: Any = None,
     ) -> None:
         """Adds its output to the request. `key` seeds its random draws."""
         prompt = request.prompt_token_ids
-        self.request, self.params, self.key = request, params, key
+        self.request, self.params, self.key, self.grammar = request, params, key, grammar
         self.output = CompletionOutput(len(request.outputs), logprobs=None if params.logprobs is None else [])
         request.outputs.append(self.output)
         self.scores_prompt = params.prompt_logprobs is not None and self.output.index == 0
@@ -38,9 +40,18 @@ class Answer(Sequence):
         # Otherwise one call at the end decodes everything, which is much cheaper.
         self._decodes_each_token = bool(tokenizer and (streaming or params.stop_strings))
 
-    def take(self, token: int) -> bool:
+    @cached_property
+    def matcher(self) -> Any:
+        """Its own place in the grammar. Copied late, so that a long queue shares one."""
+        return self.grammar.deep_copy()
+
+    def take(self, token: int, logprobs: TokenLogprobs | None = None) -> bool:
         """Record a token that the scheduler has accepted. Returns whether it was the last."""
         output = self.output
+        if self.grammar and self.matcher.is_error():
+            return self.finish("error", f"the grammar failed: {self.matcher.get_error().strip():.500}")
+        if output.logprobs is not None and logprobs:
+            output.logprobs.append(logprobs)
         output.token_ids.append(token)
         if token in self.stop_ids:
             asked_for = token in (self.params.stop_token_ids or ())
@@ -55,6 +66,7 @@ class Answer(Sequence):
         """Only the first `spoken` tokens become text."""
         if self._text:
             self.output.text = self._text.finish(() if self._decodes_each_token else self.output.token_ids[:spoken])
+        self.grammar = self.matcher = None
         if self.output.index == 0:
             self.request.num_cached_tokens = self.cached_tokens or 0
         self.output.finish_reason, self.output.stop_reason = reason, cause

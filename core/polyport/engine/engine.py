@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 
@@ -14,6 +15,17 @@ from polyport.errors import OutOfMemoryError
 from polyport.platform import Platform
 
 
+class Statistics(NamedTuple):
+    running: int
+    waiting: int
+    pages: int
+    used_pages: int
+    """Held by running answers. Pages that only the prefix cache keeps count as free."""
+    preemptions: int
+    verified_drafts: int
+    accepted_drafts: int
+
+
 class Engine:
     def __init__(
         self, runner: Runner, drafter: Drafter | None, platform: Platform, capacity: Capacity, prefix_caching: bool
@@ -24,8 +36,20 @@ class Engine:
         self._unfinished: set[Answer] = set()
         self._launched: deque[Launched] = deque()
         self._to_abort: list[Answer] = []
+        self._advanced: list[Answer] = []
         self._stepping = False
         self.reset()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._unfinished and not self._launched
+
+    def statistics(self) -> Statistics:
+        scheduler, pages = self.scheduler, self.capacity.pages
+        return Statistics(
+            scheduler.running, len(self._unfinished) - scheduler.running, pages, pages - scheduler.pool.available,
+            scheduler.preemptions, self.verified_drafts, self.accepted_drafts,
+        )  # fmt: skip
 
     def add(self, answers: Iterable[Answer]) -> None:
         for answer in answers:
@@ -47,8 +71,9 @@ class Engine:
         self._stepping = False
         self.abort(list(self._unfinished))
 
-    def step(self) -> None:
-        """Advance the unfinished answers, in place."""
+    def step(self) -> list[Answer]:
+        """Advance the unfinished answers, in place. Returns the owner of each token that was handed over."""
+        advanced = self._advanced = []
         try:
             self._stepping = True
             with torch.inference_mode(), self._platform.active():
@@ -63,6 +88,7 @@ class Engine:
                     f"too little memory for a step: lower gpu_memory_utilization. {error}"
                 ) from error
             raise
+        return advanced
 
     def _advance(self) -> None:
         if schedule := self.scheduler.schedule():
@@ -84,16 +110,16 @@ class Engine:
         rows = range(len(step.answers)) if step.accepted is None else self._settle(step.accepted)
         for row in rows:
             if (answer := step.answers[row]) in self._unfinished:
-                if answer.output.logprobs is not None:
-                    answer.output.logprobs.append(logprobs[row])
+                self._advanced.append(answer)
                 self.scheduler.accept(answer, tokens[row])
-                if answer.take(tokens[row]):
+                if answer.take(tokens[row], logprobs.get(row)):
                     self._drop(answer)
         if self.drafter is None or any(later.accepted is not None for later in self._launched):
             return False
         going = [each for each in dict.fromkeys(step.answers) if each in self._unfinished and each.decoding]
         for answer in going:
-            answer.drafts = self.drafter.propose(answer)
+            drafts = self.drafter.propose(answer)
+            answer.drafts = [] if answer.grammar else drafts
         return any(answer.drafts for answer in going)
 
     def _settle(self, accepted: dict[Answer, range]) -> list[int]:

@@ -1,4 +1,4 @@
-"""Launching a scheduled step on the device. The host waits for it only where drafts depend on its tokens."""
+"""Launching a scheduled step on the device. The host waits for it only where drafts or masks depend on its tokens."""
 
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -9,6 +9,7 @@ from torch import Tensor
 from polyport.batch import Batch, RowKind
 from polyport.engine.answer import Answer
 from polyport.engine.capacity import SCORED_ROWS_AT_ONCE, Capacity
+from polyport.engine.constraints import Constraints
 from polyport.engine.draft_heads import Frontier, HeadDrafter
 from polyport.engine.inputs import InputBuilder, StepInputs
 from polyport.engine.logprobs import PendingLogprobs, to_host
@@ -37,13 +38,16 @@ class Launched:
 
 
 class Runner:
-    def __init__(self, model: Model, sample: Chain, platform: Platform, capacity: Capacity, replay: bool) -> None:
+    def __init__(
+        self, model: Model, sample: Chain, mask: Chain, platform: Platform, capacity: Capacity, replay: bool
+    ) -> None:
         self._model, self._sample, self._platform = model, sample, platform
         self._inputs = inputs = InputBuilder(model, platform, capacity)
         kinds, heads = RowKind.ANY if replay else RowKind(0), model.draft_heads
         self.replays = Replays(model, model, inputs, platform, capacity, kinds, self._choose)
         self.head_drafter = HeadDrafter(heads, sample, inputs, platform, capacity, replay) if heads else None
         self._penalties = Penalties(platform, capacity.sequences, capacity.max_len)
+        self._constraints = Constraints(mask, platform)
         self._is_plain = [True] * capacity.sequences
         """For each seat: its logits go straight to the sampler, and nobody reads them."""
 
@@ -93,6 +97,8 @@ class Runner:
                         inputs.batch, shape, hidden, *_outcome(schedule, inputs.batch, accepted, drawn)
                     )
         launched.fence = self._platform.fence()
+        if not plain and launched.tokens is not None:
+            self._constraints.remember(launched.answers, launched.tokens, launched.fence)
         return launched
 
     def _logits(self, batch: Batch, hidden: Tensor, inputs: StepInputs) -> Tensor:
@@ -118,6 +124,7 @@ class Runner:
             for answer in schedule.decodes:
                 self._penalties.note_drafts(answer)
             self._penalties.apply(logits, draws)
+            logits = self._constraints.apply(inputs.batch, logits, launched.answers)
             tokens = self._sample(inputs.batch, logits, inputs.settings, inputs.keys)
             self._penalties.remember(tokens, draws)
             if rivals:

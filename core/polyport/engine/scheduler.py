@@ -91,6 +91,10 @@ class Scheduler(Generic[S]):
         """The first waiting sequence did not fit, and nothing has been freed since."""
         self.preemptions = 0
 
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
     def add(self, sequence: S) -> None:
         self._waiting[sequence] = None
 

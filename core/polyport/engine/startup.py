@@ -16,7 +16,7 @@ from polyport.engine.runner import Runner
 from polyport.errors import OutOfMemoryError
 from polyport.layers.chain import Chain
 from polyport.layers.model import Model
-from polyport.ops import Sample, Step
+from polyport.ops import Sample, Step, TokenMask
 from polyport.options import EngineOptions
 from polyport.platform import Platform
 from polyport.registry.binding import Binding, bind
@@ -29,6 +29,7 @@ class BoundModel:
     config: Any
     model: Model
     sample: Chain
+    mask: Chain
     binding: Binding
     stored: StoredTensors | None
 
@@ -55,10 +56,11 @@ def bind_model(files: ModelFiles, platform: Platform, options: EngineOptions, to
             model = build()
         stored.check(model)
     sample = Chain(Step(Sample(dtype=torch.float32, vocabulary=model.vocabulary)))
+    mask = Chain(Step(TokenMask(dtype=torch.float32, vocabulary=model.vocabulary)))
     with torch.inference_mode(), platform.active():
         kinds = RowKind.ANY if options.speculation else ~RowKind.VERIFY
-        binding = bind([*model.chains(), sample], platform, options.backend, model.wishes, kinds=kinds)
-    return BoundModel(config, model, sample, binding, stored)
+        binding = bind([*model.chains(), sample, mask], platform, options.backend, model.wishes, kinds=kinds)
+    return BoundModel(config, model, sample, mask, binding, stored)
 
 
 @torch.inference_mode()
@@ -74,7 +76,7 @@ def start_engine(bound: BoundModel, platform: Platform, options: EngineOptions) 
                 state.allocate(capacity.states, op.state_shape, op.stored_dtype, platform.device)
             if model.tower:
                 model.tower.start(platform, replay=not options.enforce_eager)
-            runner = Runner(model, bound.sample, platform, capacity, replay=not options.enforce_eager)
+            runner = Runner(model, bound.sample, bound.mask, platform, capacity, replay=not options.enforce_eager)
             if platform.records_at_start:
                 runner.record_all()
     except torch.OutOfMemoryError as error:

@@ -1,0 +1,91 @@
+"""Checking and preparing requests, for `LLM` and `AsyncLLM` alike. It needs neither weights nor a device."""
+
+from collections.abc import Callable, Sequence
+from hashlib import blake2b
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from polyport.checkpoint.files import ModelFiles
+from polyport.checkpoint.generation import read_generation_defaults
+from polyport.checkpoint.tokenizer import read_tokenizer
+from polyport.engine.answer import Answer
+from polyport.errors import CheckpointError, RequestError
+from polyport.grammars import Grammars, as_lark
+from polyport.layers.model import Model
+from polyport.options import EngineOptions
+from polyport.prompts import PromptReader, Tokenized
+from polyport.results import RequestOutput
+from polyport.sampling_params import SamplingParams
+
+
+class Request(NamedTuple):
+    """Checked, complete, and plain enough to send to another process."""
+
+    prompt: Tokenized
+    params: SamplingParams
+    keys: list[int]
+    """One for each answer, to seed its draws."""
+    max_len: int
+    end_ids: frozenset[int]
+    lark: str | None
+    """The grammar that its answers must follow."""
+
+    def answers(self, tokenizer: Any = None, streaming: bool = False, grammar: Any = None) -> list[Answer]:
+        """They share one result. Without a tokenizer they have no text, and so meet no stop string."""
+        prompt, params = self.prompt, self.params
+        scores: Any = None if params.prompt_logprobs is None else [None]
+        result = RequestOutput(prompt.text, prompt.token_ids, [], prompt_logprobs=scores)
+        salt = b"" if prompt.salt is None else blake2b(ascii(prompt.salt).encode()).digest()
+        shared = {"max_len": self.max_len, "end_ids": self.end_ids, "tokenizer": tokenizer, "grammar": grammar}
+        return [Answer(result, prompt, params, key=key, salt=salt, streaming=streaming, **shared) for key in self.keys]
+
+
+class Intake:
+    def __init__(self, files: ModelFiles, config: Any, model: Model, options: EngineOptions) -> None:
+        self.tokenizer = tokenizer = (
+            read_tokenizer(ModelFiles(options.tokenizer)) if options.tokenizer else read_tokenizer(files, config)
+        )
+        if options.tokenizer and tokenizer is None:
+            raise CheckpointError(f"{options.tokenizer} has no tokenizer files")
+        self.defaults = read_generation_defaults(files, config, tokenizer, options.generation_config == "auto")
+        self.vocabulary = model.vocabulary
+        self.grammars = Grammars(tokenizer, self.vocabulary, self.defaults.end_ids)
+        self._images = model.image_reader(files, tokenizer)
+        self._seeds = np.random.default_rng(None if options.seed is None else options.seed % 2**64)
+        self.limit_to(model.max_context)
+
+    def limit_to(self, max_len: int) -> None:
+        """The context is known only once the engine has its memory."""
+        self.max_len = max_len
+        self.prompts = PromptReader(self.tokenizer, self.vocabulary, max_len, self._images)
+
+    def complete(self, params: Any) -> SamplingParams:
+        """A checked copy, with the model's defaults filled in."""
+        if not isinstance(params, SamplingParams | None):
+            raise RequestError(f"sampling parameters must be a SamplingParams, not {type(params).__name__}")
+        params = self.defaults.complete(params or SamplingParams())
+        self.prompts.check_token_ids(params.stop_token_ids or (), "stop_token_ids")
+        self.prompts.check_token_ids(list(params.logit_bias or ()), "logit_bias")
+        if max(params.logprobs or 0, params.prompt_logprobs or 0) > self.vocabulary:
+            raise RequestError(f"logprobs and prompt_logprobs cannot exceed the vocabulary, {self.vocabulary}")
+        if (params.stop_strings or params.structured_outputs) and self.tokenizer is None:
+            raise RequestError("stop strings and structured_outputs need a tokenizer, and this model has none")
+        return params
+
+    def request(self, prompt: Tokenized, completed: SamplingParams) -> Request:
+        seeds = self._seeds if completed.seed is None else np.random.default_rng(completed.seed % 2**64)
+        keys = seeds.integers(2**63, size=completed.n).tolist()
+        lark = completed.structured_outputs and as_lark(completed.structured_outputs)
+        return Request(prompt, completed, keys, self.max_len, self.defaults.end_ids, lark)
+
+
+def read_each(read: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    """An error says which of several items is at fault."""
+    results = []
+    for index, item in enumerate(items):
+        try:
+            results.append(read(item))
+        except RequestError as error:
+            raise RequestError(f"request {index}: {error}" if len(items) > 1 else str(error)) from None
+    return results
