@@ -23,7 +23,8 @@ def test_cases_and_engine(checkpoints):
         cases = assert_conforms("cpu", "amx", [torch.bfloat16])
         explanation = assert_llama_matches(checkpoints, "cpu", dtype="bfloat16")
     print(len(cases), "cases on", "real tiles" if REAL else "emulated tiles")
-    assert {case.candidate.kernel.__name__ for case in cases} == {"Product", "PromptAttention", "DenseAttention"}
+    kernels = {case.candidate.kernel.__name__ for case in cases}
+    assert kernels == {"Product", "MixExperts", "PromptAttention", "DenseAttention"}
     assert "amx.Product" in explanation
     assert "amx.PromptAttention" in explanation
     assert REAL or state.calls["tdpbf16ps"] > 1000

@@ -1,4 +1,4 @@
-"""The CPU backend's linear layers and prompt attention, with Intel's AMX tiles doing the bfloat16 products."""
+"""The CPU backend's linear layers, experts and prompt attention, with Intel's AMX tiles doing the bfloat16 products."""
 
 from collections.abc import Iterator
 from typing import ClassVar
@@ -10,7 +10,8 @@ from polyport.platform import Platform
 from polyport.registry.kernel import Kernel, Limits, Ops
 from polyport.registry.rules import ALL_ROWS
 from polyport_backends.amx.tiles import BLOCK, multiply, multiply_transposed
-from polyport_backends.cpu import prefill, products
+from polyport_backends.cpu import experts, prefill, products
+from polyport_backends.cpu.experts import contract_panel, expand_panel
 from polyport_backends.cpu.prefill import attend_tile
 from polyport_backends.cpu.products import multiply_panel
 from polyport_backends.cpu.tiles import HAS_PAIR_PRODUCTS
@@ -19,6 +20,14 @@ from polyport_backends.cpu.vectors import Address
 
 def _multiply_panel_on_tiles(arguments: Address, task: int, scratch: Address, like: Address) -> None:
     multiply_panel(arguments[0], task, scratch, like, multiply)
+
+
+def _expand_on_tiles(arguments: Address, task: int, scratch: Address, like: Address) -> None:
+    expand_panel(arguments[0], task, scratch, like, multiply)
+
+
+def _contract_on_tiles(arguments: Address, task: int, scratch: Address, like: Address) -> None:
+    contract_panel(arguments[0], task, scratch, like, multiply)
 
 
 def _attend_on_tiles(arguments: Address, task: int, scratch: Address, like: Address) -> None:
@@ -41,6 +50,12 @@ class Product(_OnTiles, products.Product):
     rows_at_once = BLOCK
 
 
+class MixExperts(_OnTiles, experts.MixExperts):
+    products = (_expand_on_tiles, _contract_on_tiles)
+    rows = Product.rows
+    rows_at_once = BLOCK
+
+
 class PromptAttention(_OnTiles, prefill.PromptAttention):
     function = _attend_on_tiles
     kinds = RowKind.PROMPT
@@ -50,4 +65,4 @@ class DenseAttention(_OnTiles, prefill.DenseAttention):
     function = _attend_on_tiles
 
 
-KERNELS = (Product, PromptAttention, DenseAttention)
+KERNELS = (Product, MixExperts, PromptAttention, DenseAttention)

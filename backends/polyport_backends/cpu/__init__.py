@@ -1,15 +1,17 @@
 """Numba kernels for CPUs. One source serves AVX-512 BF16, and through LLVM's vectors every other instruction set."""
 
 from polyport_backends.cpu.decode import DecodeAttention
+from polyport_backends.cpu.experts import MixExperts
+from polyport_backends.cpu.gates import ApplyGate, ApplyScale
 from polyport_backends.cpu.masks import MaskTokens
 from polyport_backends.cpu.prefill import DenseAttention, PromptAttention
 from polyport_backends.cpu.products import Lookup, Product
+from polyport_backends.cpu.recurrent import Convolve, Recur
 from polyport_backends.cpu.rotary import PrepareHeads
 from polyport_backends.cpu.rowwise import Activate, ActivatePlainly, Normalise, Sum
 from polyport_backends.cpu.sampling import Sampler
 
 KERNELS = (
     Product, Lookup, PrepareHeads, DecodeAttention, PromptAttention, DenseAttention, Normalise, Activate,
-    ActivatePlainly, Sum, Sampler,
-    MaskTokens,
+    ActivatePlainly, Sum, ApplyGate, ApplyScale, Convolve, Recur, MixExperts, Sampler, MaskTokens,
 )  # fmt: skip

@@ -1,4 +1,8 @@
-"""Attention for one token per sequence, straight from the pages. Contexts are split if there are cores to spare."""
+"""Attention for a few tokens per sequence, straight from the pages. Contexts are split if there are cores to spare.
+
+Keys lie along the lanes. The queries of one KV head, of all of a sequence's rows, are the left operand, so a draft
+shares the reading and turning of the keys, and adds only its arithmetic.
+"""
 
 import math
 
@@ -18,11 +22,20 @@ from polyport_backends.cpu.heads import (
     shape_scores,
     sink_score,
 )
+from polyport_backends.cpu.tiles import (
+    MOST_WORDS,
+    PANEL,
+    PITCH,
+    as_operand,
+    as_words,
+    copy_to_operand,
+    group_of,
+    multiply,
+)
 from polyport_backends.cpu.vectors import (
     INFINITY,
     LANES,
     Address,
-    Vector,
     ahead,
     at,
     exp2,
@@ -33,110 +46,153 @@ from polyport_backends.cpu.vectors import (
     lane_sum,
     load,
     load_until,
+    maximum,
     prefetch,
-    row_sums,
     splat,
     store,
     store_until,
+    transpose,
 )
 from polyport_platforms.cpu.native import inlined
 
 _STATE = 2 * LANES
 """After a head's sums come a vector of its running totals, and one that starts with its peak."""
-_KEYS, _VALUES, _SQUARE, _WEIGHTS, _QUERIES = 0, 8192, 16384, 16384 + 256, 16384 + 512
-"""Where each buffer starts in a thread's scratch."""
+_KEYS, _MOST_QUERIES = 64, 48
+"""Taken at once."""
+_BLOCK = _MOST_QUERIES * PANEL
+"""Scores and sums are in blocks of [query, PANEL], as the multiplier leaves them."""
+# Where each buffer starts in a thread's scratch.
+_PANEL = 0
+_QUERIES = _PANEL + MOST_WORDS * PANEL
+_WEIGHTS = _QUERIES + _MOST_QUERIES * PITCH
+_ROWS = _WEIGHTS + _MOST_QUERIES * PITCH
+_SCORES = _ROWS + LANES * PITCH
+_SUMS = _SCORES + _KEYS * _MOST_QUERIES
+_TOTALS = _SUMS + MOST_WORDS * _MOST_QUERIES
+_PEAKS, _POSITIONS, _SLOPES = (_TOTALS + (LANES + index) * _MOST_QUERIES for index in range(3))
 
 
 @inlined
 def _padded(dim: int) -> int:
-    return dim + -dim % (4 * LANES)
+    return dim + -dim % PANEL
 
 
 @inlined
-def _absorb(a: Attending, head: int, q: Address, state: Address, distance: int, count: int, scratch: Address) -> None:
-    """One head takes in up to 16 keys, already widened to float32. Four sums at a time keep the multipliers busy."""
-    dim = _padded(a.dim)
-    for key in range(0, LANES, 4):
-        k = ahead(scratch, _KEYS + key * dim)
-        first = second = third = fourth = splat(0.0)
-        for channel in range(0, dim, LANES):
-            own = load(q, channel)
-            first += own * load(k, channel)
-            second += own * load(k, dim + channel)
-            third += own * load(k, 2 * dim + channel)
-            fourth += own * load(k, 3 * dim + channel)
-        _store_four(ahead(scratch, _SQUARE + key * LANES), first, second, third, fourth)
-    slope = splat(at(a.slopes, scratch, head)[0] if a.slopes else 0.0)
-    scores = shape_scores(a, row_sums(ahead(scratch, _SQUARE)), distance - lane_numbers(), slope)
-    scores = if_less(lane_numbers(), count, scores, -INFINITY)
-    peak = max(state[dim + LANES], lane_max(scores))
-    weights, kept = exp2(scores - peak), exp2(splat(state[dim + LANES] - peak))
-    store(scratch, _WEIGHTS, weights)
-    store(state, dim, load(state, dim) * kept + weights)
-    state[dim + LANES] = peak
-    for channel in range(0, dim, 4 * LANES):
-        first = second = third = fourth = splat(0.0)
+def _key_start(a: Attending, sequence: int, kv_head: int, key: int) -> int:
+    return page_start(a, sequence, key) + key % a.page_size * a.k_token + kv_head * a.k_head
+
+
+@inlined
+def _turn_keys(a: Attending, k: Address, v: Address, panel: Address, scratch: Address) -> None:
+    """16 keys of one page go into half of a panel, while their values are fetched. Unwritten ones are masked later."""
+    group = group_of(as_operand(scratch, k))
+    if a.dim % (group * LANES):
         for key in range(LANES):
-            v, weight = ahead(scratch, _VALUES + key * dim + channel), scratch[_WEIGHTS + key]
-            first += weight * load(v, 0)
-            second += weight * load(v, LANES)
-            third += weight * load(v, 2 * LANES)
-            fourth += weight * load(v, 3 * LANES)
-        sums = ahead(state, channel)
-        first, second = load(sums, 0) * kept + first, load(sums, LANES) * kept + second
-        _store_four(sums, first, second, load(sums, 2 * LANES) * kept + third, load(sums, 3 * LANES) * kept + fourth)
+            copy_to_operand(ahead(k, key * a.k_token), a.dim, ahead(scratch, _ROWS + key * PITCH))
+    for word in range(0, -(-a.dim // group), LANES):
+        for key in range(LANES):
+            prefetch(v, key * a.k_token + word * group)
+        if a.dim % (group * LANES):
+            transpose(ahead(scratch, _ROWS + word), PITCH, ahead(panel, word * PANEL), PANEL)
+        else:
+            transpose(ahead(as_words(k), word), a.k_token // group, ahead(panel, word * PANEL), PANEL)
 
 
 @inlined
-def _store_four(target: Address, first: Vector, second: Vector, third: Vector, fourth: Vector) -> None:
-    store(target, 0, first)
-    store(target, LANES, second)
-    store(target, 2 * LANES, third)
-    store(target, 3 * LANES, fourth)
+def _reweigh(a: Attending, query: int, first: int, count: int, edge: bool, scratch: Address) -> None:
+    """Turn one query's products into weights, and scale down what it has summed before."""
+    weights, slope = ahead(scratch, _WEIGHTS + query * PITCH), splat(scratch[_SLOPES + query])
+    old_peak = peaks = splat(scratch[_PEAKS + query])
+    distance = scratch[_POSITIONS + query] - first - lane_numbers()
+    for key in range(0, count, LANES):
+        products = load(scratch, _SCORES + key // PANEL * _BLOCK + query * PANEL + key % PANEL)
+        scores = shape_scores(a, products, distance, slope)
+        if edge:
+            scores = if_less(a.left, distance, -INFINITY, if_less(distance, -a.right, -INFINITY, scores))
+            scores = if_less(lane_numbers(), count - key, scores, -INFINITY)
+        store(weights, key, scores)
+        peaks, distance = maximum(peaks, scores), distance - LANES
+    peak = scratch[_PEAKS + query] = lane_max(peaks)
+    kept = exp2(old_peak - peak)
+    total = load(scratch, _TOTALS + query * LANES) * kept
+    for key in range(0, count, LANES):
+        weight = exp2(load(weights, key) - peak)
+        store(weights, key, weight)
+        total += weight
+    store(scratch, _TOTALS + query * LANES, total)
+    for block in range(_padded(a.dim) // PANEL):
+        sums = ahead(scratch, _SUMS + block * _BLOCK + query * PANEL)
+        store(sums, 0, load(sums, 0) * kept)
+        store(sums, LANES, load(sums, LANES) * kept)
 
 
 @inlined
-def _widen(source: Address, dim: int, target: Address, upcoming: int) -> None:
-    """`upcoming` is how far off the same head of the next 16 keys lies: pages are too scattered to be foreseen."""
-    for channel in range(0, dim, LANES):
-        prefetch(source, upcoming + channel)
-        store(target, channel, load_until(source, channel, dim))
+def _absorb(
+    a: Attending, sequence: int, kv_head: int, queries: int, first: int, stop: int, scratch: Address, like: Address
+) -> None:
+    """The queries take in the next keys from `first`, which is a multiple of 16."""
+    count, panel = min(_KEYS, stop - first), ahead(scratch, _PANEL)
+    for key in range(0, count, LANES):
+        start = _key_start(a, sequence, kv_head, first + key)
+        _turn_keys(a, at(a.k, like, start), at(a.v, like, start), ahead(panel, key % PANEL), scratch)
+        if key % PANEL or key + LANES >= count:
+            scores, depth = ahead(scratch, _SCORES + key // PANEL * _BLOCK), a.dim + a.dim % 2
+            multiply(ahead(scratch, _QUERIES), queries, as_operand(panel, like), depth, scores, False, like)
+    earliest, latest = scratch[_POSITIONS], scratch[_POSITIONS + queries - 1]
+    edge = count < _KEYS or first < latest - a.left or first + count - 1 > earliest + a.right
+    for query in range(queries):
+        _reweigh(a, query, first, count, edge, scratch)
+    for channel in range(0, a.dim, PANEL):
+        for key in range(0, count, LANES):
+            v = at(a.v, like, _key_start(a, sequence, kv_head, first + key))
+            # Pages are too scattered for the CPU to foresee.
+            upcoming = at(a.k, like, _key_start(a, sequence, kv_head, min(first + key + _KEYS, (stop - 1) & -LANES)))
+            for token in range(LANES):
+                for lane in range(0, PANEL, LANES):
+                    prefetch(upcoming, token * a.k_token + channel + lane)
+                    value = load_until(ahead(v, token * a.k_token), channel + lane, a.dim)
+                    store(panel, (key + token) * PANEL + lane, value)
+        sums = ahead(scratch, _SUMS + channel // PANEL * _BLOCK)
+        multiply(ahead(scratch, _WEIGHTS), queries, panel, count, sums, True, scratch)
 
 
 def _attend_piece(arguments: Address, task: int, scratch: Address, like: Address) -> None:
+    """Sequences vary fastest, so that every thread gets its share of the long ones and of the padding."""
     a = arguments[0]
-    sequence, kv_head, piece = task // a.pieces // a.kv_heads, task // a.pieces % a.kv_heads, task % a.pieces
-    context, dim = int32s(a.contexts)[sequence], _padded(a.dim)
-    states = at(a.work, scratch, task * a.group * (dim + _STATE))
-    for index in range(0, LANES * dim, LANES):
-        store(scratch, _KEYS + index, 0.0)
-        store(scratch, _VALUES + index, 0.0)
-    for member in range(a.group):
-        q = at(a.q, like, sequence * a.q_row + (kv_head * a.group + member) * a.q_head)
-        for channel in range(0, dim, LANES):
-            store(scratch, _QUERIES + member * dim + channel, load_until(q, channel, a.dim))
-        for channel in range(0, dim + _STATE, LANES):
-            store(states, member * (dim + _STATE) + channel, 0.0 if channel <= dim else LOWEST)
-
-    oldest = max(context - 1 - a.left, 0)
+    sequence, (kv_head, piece) = task % a.sequences, divmod(task // a.sequences, a.pieces)
+    first_row, context, dim = int32s(a.starts)[sequence], int32s(a.contexts)[sequence], _padded(a.dim)
+    rows = int32s(a.starts)[sequence + 1] - first_row
+    oldest = max(context - rows - a.left, 0) & -LANES
     length = -(-(context - oldest) // (a.pieces * LANES)) * LANES
     first, stop = oldest + piece * length, min(oldest + (piece + 1) * length, context)
-    while first < stop:
-        count = min(LANES - first % LANES, stop - first)  # never across a page
-        start = page_start(a, sequence, first) + first % a.page_size * a.k_token + kv_head * a.k_head
-        following = min(first + count, stop - 1)
-        upcoming = page_start(a, sequence, following) + following % a.page_size * a.k_token + kv_head * a.k_head - start
-        for key in range(count):
-            _widen(at(a.k, like, start + key * a.k_token), a.dim, ahead(scratch, _KEYS + key * dim), upcoming)
-            _widen(at(a.v, like, start + key * a.k_token), a.dim, ahead(scratch, _VALUES + key * dim), upcoming)
-        for member in range(a.group):
-            q, state = ahead(scratch, _QUERIES + member * dim), ahead(states, member * (dim + _STATE))
-            _absorb(a, kv_head * a.group + member, q, state, context - 1 - first, count, scratch)
-        first += count
+    for first_query in range(0, rows * a.group, _MOST_QUERIES):
+        queries = min(_MOST_QUERIES, rows * a.group - first_query)
+        for query in range(queries):
+            token, member = divmod(first_query + query, a.group)
+            head = kv_head * a.group + member
+            q = at(a.q, like, (first_row + token) * a.q_row + head * a.q_head)
+            copy_to_operand(q, a.dim, ahead(scratch, _QUERIES + query * PITCH))
+            scratch[_PEAKS + query], scratch[_POSITIONS + query] = LOWEST, context - rows + token
+            scratch[_SLOPES + query] = at(a.slopes, scratch, head)[0] if a.slopes else 0.0
+            store(scratch, _TOTALS + query * LANES, 0.0)
+            for channel in range(0, dim, LANES):
+                store(scratch, _SUMS + channel // PANEL * _BLOCK + query * PANEL + channel % PANEL, 0.0)
+        for key in range(first, stop, _KEYS):
+            _absorb(a, sequence, kv_head, queries, key, stop, scratch, like)
+        for query in range(queries):
+            token, member = divmod(first_query + query, a.group)
+            index = (((first_row + token) * a.kv_heads + kv_head) * a.pieces + piece) * a.group + member
+            state = at(a.work, scratch, index * (dim + _STATE))
+            for channel in range(0, dim, LANES):
+                store(
+                    state, channel, load(scratch, _SUMS + channel // PANEL * _BLOCK + query * PANEL + channel % PANEL)
+                )
+            store(state, dim, load(scratch, _TOTALS + query * LANES))
+            state[dim + LANES] = scratch[_PEAKS + query]
 
 
 def _merge_pieces(arguments: Address, task: int, scratch: Address, like: Address) -> None:
-    """The heads of one KV head of one sequence."""
+    """The heads of one KV head of one row."""
     a = arguments[0]
     dim = _padded(a.dim)
     stride = a.group * (dim + _STATE)
@@ -161,7 +217,7 @@ def _merge_pieces(arguments: Address, task: int, scratch: Address, like: Address
 
 class DecodeAttention(AttentionKernel):
     claims = (Claim(PagedAttention, *SCORING_FIELDS, "layout", "page_size"),)
-    kinds = RowKind.DECODE
+    kinds = RowKind.DECODE | RowKind.VERIFY
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
         super().__init__(ops, platform)
@@ -169,14 +225,18 @@ class DecodeAttention(AttentionKernel):
 
     def plan(self, batch: Batch) -> tuple[Batch, Tensor]:
         [op], threads = self.ops, self.team.threads
-        groups = batch.sequences * op.kv_heads
+        # All but one of a recorded verify step's sequences may be padding.
+        groups = op.kv_heads * (1 if RowKind.VERIFY in batch.kind else batch.sequences)
         pieces = 1 if groups >= 4 * threads else threads // math.gcd(groups, threads)
-        state = op.head_dim + -op.head_dim % (4 * LANES) + _STATE
-        return batch, self.team.empty((groups, pieces, op.heads // op.kv_heads, state), torch.float32)
+        state = op.head_dim + -op.head_dim % PANEL + _STATE
+        return batch, self.team.empty((batch.rows, op.kv_heads, pieces, op.heads // op.kv_heads, state), torch.float32)
 
     def run(self, plan: tuple[Batch, Tensor], steps: Steps, *tensors: Tensor) -> Tensors:
         batch, states = plan
-        groups, pieces = states.shape[:2]
+        rows, kv_heads, pieces = states.shape[:3]
         arguments, out = self.describe(batch, steps[0], tensors, states, pieces)
-        self.team.run(self._attend.call(groups * pieces, arguments), self._merge.call(groups, arguments))
+        self.team.run(
+            self._attend.call(kv_heads * pieces * batch.sequences, arguments),
+            self._merge.call(rows * kv_heads, arguments),
+        )
         return (out,)

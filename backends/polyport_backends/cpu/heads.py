@@ -18,9 +18,8 @@ from polyport_backends.cpu.vectors import (
     Vector,
     at,
     int32s,
-    lane_sum,
-    load_until,
     maximum,
+    scalar,
     sqrt,
     tanh,
 )
@@ -48,6 +47,7 @@ class Attending(NamedTuple):
     page_size: int
     pages: int
     table_width: int
+    sequences: int
     starts: int
     contexts: int
     out: int
@@ -84,7 +84,7 @@ def shape_scores(a: Attending, products: Vector, distance: Vector, slopes: Vecto
 
 @inlined
 def sink_score(a: Attending, head: int, like: Address) -> float:
-    return lane_sum(load_until(at(a.sinks, like, head), 0, 1)) * LOG2_E
+    return scalar(at(a.sinks, like, 0), head) * LOG2_E
 
 
 class AttentionKernel(NativeKernel):
@@ -116,7 +116,7 @@ class AttentionKernel(NativeKernel):
             paging = (k.stride(0), k.shape[1], table.data_ptr(), table.stride(0))
         out = self.team.empty((q.shape[0], q.shape[1] * q.shape[2]), self.dtype)
         return Attending._make((
-            *(each for x in (q, k, v) for each in (x.data_ptr(), *x.stride()[-3:-1])), *paging,
+            *(each for x in (q, k, v) for each in (x.data_ptr(), *x.stride()[-3:-1])), *paging, batch.sequences,
             batch.query_starts.data_ptr(), batch.context_lens.data_ptr(), out.data_ptr(), work.data_ptr(), pieces,
             weight_address(step, "sinks"), *self._spec,
         )), out  # fmt: skip

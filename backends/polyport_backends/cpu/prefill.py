@@ -23,7 +23,16 @@ from polyport_backends.cpu.heads import (
     shape_scores,
     sink_score,
 )
-from polyport_backends.cpu.tiles import MOST_WORDS, PANEL, PITCH, as_operand, group_of, multiply, multiply_transposed
+from polyport_backends.cpu.tiles import (
+    MOST_WORDS,
+    PANEL,
+    PITCH,
+    as_operand,
+    copy_to_operand,
+    group_of,
+    multiply,
+    multiply_transposed,
+)
 from polyport_backends.cpu.vectors import (
     INFINITY,
     LANES,
@@ -68,12 +77,6 @@ def _store_two(words: Address, pitch: int, key: int, first: Vector, second: Vect
 
 
 @inlined
-def _copy_head(source: Address, dim: int, words: Address) -> None:
-    for channel in range(0, dim, LANES):
-        store(as_operand(words, source), channel, load_until(source, channel, dim))
-
-
-@inlined
 def _gather(
     a: Attending, sequence: int, kv_head: int, base: int, first: int, count: int, scratch: Address, like: Address
 ) -> None:
@@ -86,8 +89,8 @@ def _gather(
         k = at(a.k, like, start + in_page * a.k_token + kv_head * a.k_head)
         v = at(a.v, like, start + in_page * a.v_token + kv_head * a.v_head)
         partner = min(1, count - 1 - key)  # an odd last key is read twice, and weighted once
-        _copy_head(k, a.dim, ahead(scratch, _ROWS + key * PITCH))
-        _copy_head(ahead(k, partner * a.k_token), a.dim, ahead(scratch, _ROWS + (key + 1) * PITCH))
+        copy_to_operand(k, a.dim, ahead(scratch, _ROWS + key * PITCH))
+        copy_to_operand(ahead(k, partner * a.k_token), a.dim, ahead(scratch, _ROWS + (key + 1) * PITCH))
         for channel in range(0, a.dim, LANES):
             own, other = load_until(v, channel, a.dim), load_until(ahead(v, partner * a.v_token), channel, a.dim)
             _store_two(ahead(scratch, _VALUES + channel), PITCH, key, own, other, like)
@@ -134,7 +137,9 @@ def attend_tile(
     for lane in range(PANEL):
         token, member = divmod(first_pair + min(lane, pairs - 1), a.group)
         head = kv_head * a.group + member
-        _copy_head(at(a.q, like, (first_row + token) * a.q_row + head * a.q_head), a.dim, ahead(scratch, lane * PITCH))
+        copy_to_operand(
+            at(a.q, like, (first_row + token) * a.q_row + head * a.q_head), a.dim, ahead(scratch, lane * PITCH)
+        )
         scratch[_POSITIONS + lane] = context - rows + token
         scratch[_SLOPES + lane] = at(a.slopes, scratch, head)[0] if a.slopes else 0.0
         scratch[_PEAKS + lane] = sink_score(a, head, like) if a.sinks else LOWEST

@@ -38,9 +38,9 @@ from polyport_platforms.cpu import CpuPlatform
 from polyport_platforms.cpu.native import inlined
 
 _ROWS_PER_ARRANGING_TASK = 8
-_MOST_BLOCK_ROWS = 192
+MOST_BLOCK_ROWS = 192
 """Rows that pass over each panel while it is in the cache."""
-_UP_SUMS = _MOST_BLOCK_ROWS * PANEL
+UP_SUMS = MOST_BLOCK_ROWS * PANEL
 
 
 class Arrangement(NamedTuple):
@@ -58,12 +58,17 @@ class Arrangement(NamedTuple):
     subtract_mean: int
 
 
+@inlined
+def operand_row(operand: int, rows: int, row: int, stretch: int, floats: Address) -> Address:
+    return at(operand, floats, (stretch * rows + row) * PITCH)
+
+
 def _arrange_rows(arguments: Address, task: int, scratch: Address, like: Address) -> None:
     a = arguments[0]
     for row in range(task * _ROWS_PER_ARRANGING_TASK, min((task + 1) * _ROWS_PER_ARRANGING_TASK, a.rows)):
         normalise(at(a.x, like, row * a.depth), a.depth, a.gain, a.bias, a.eps, a.offset, a.subtract_mean, scratch)
         for first in range(0, a.depth, a.stretch):
-            target = as_operand(at(a.operand, scratch, (first // a.stretch * a.rows + row) * PITCH), like)
+            target = as_operand(operand_row(a.operand, a.rows, row, first // a.stretch, scratch), like)
             for column in range(0, min(a.stretch, a.depth - first), LANES):
                 store(target, column, load(scratch, first + column))
 
@@ -91,17 +96,25 @@ def _biased(a: Multiplication, sums: Vector, column: int, stop: int, like: Addre
 
 
 @inlined
+def sum_panel(
+    operand: int, rows: int, first_row: int, count: int, panel: Address, depth: int, stretch: int, sums: Address,
+    multiply: Any,
+) -> None:  # fmt: skip
+    """Some of an operand's rows by one panel, over the whole depth."""
+    for first in range(0, depth, stretch):
+        words = operand_row(operand, rows, first_row, first // stretch, sums)
+        multiply(words, count, ahead(panel, first * PANEL), min(stretch, depth - first), sums, first > 0, panel)
+
+
+@inlined
 def multiply_panel(a: Multiplication, task: int, scratch: Address, like: Address, multiply: Any) -> None:
     """One block of rows by one panel, or by a gate's panel and its partner."""
     panels = -(-a.width // PANEL)
     first_row, panel = task // panels * a.block_rows, task % panels
     rows, depth = min(a.block_rows, a.rows - first_row), a.depth + -a.depth % group_of(like)
     for half in range(1 + a.gated):
-        for first in range(0, depth, a.stretch):
-            words = at(a.operand, scratch, (first // a.stretch * a.rows + first_row) * PITCH)
-            weights = at(a.weight, like, ((half * panels + panel) * depth + first) * PANEL)
-            sums = ahead(scratch, half * _UP_SUMS)
-            multiply(words, rows, weights, min(a.stretch, depth - first), sums, first > 0, like)
+        weights, sums = at(a.weight, like, (half * panels + panel) * depth * PANEL), ahead(scratch, half * UP_SUMS)
+        sum_panel(a.operand, a.rows, first_row, rows, weights, depth, a.stretch, sums, multiply)
     for row in range(rows):
         y = at(a.y, like, (first_row + row) * a.width)
         for lane in range(0, min(PANEL, a.width - panel * PANEL), LANES):
@@ -110,7 +123,7 @@ def multiply_panel(a: Multiplication, task: int, scratch: Address, like: Address
             if a.activation:
                 value = activate(value, a.activation)
             if a.gated:
-                value *= _biased(a, load(scratch, _UP_SUMS + row * PANEL + lane), a.width + column, 2 * a.width, like)
+                value *= _biased(a, load(scratch, UP_SUMS + row * PANEL + lane), a.width + column, 2 * a.width, like)
             if a.float32_output:
                 store_until(at(a.y, scratch, (first_row + row) * a.width), column, a.width, value)
             else:
@@ -157,9 +170,8 @@ class Product(_PackedKernel):
             self.task(_arrange_rows, Arrangement),
             self.task(type(self).function, Multiplication),
         )
-        depth, per_word = ops[1].in_features, 2 if HAS_PAIR_PRODUCTS and self.dtype == torch.bfloat16 else 1
-        self._stretch = _even_share(depth, MOST_WORDS * per_word, 2 * LANES)
-        self._stretches = -(-depth // self._stretch)
+        self._stretch = stretch_of(ops[1].in_features, self.dtype)
+        self._stretches = -(-ops[1].in_features // self._stretch)
 
     def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
         (_, linear, gated, plain, add), x = self.ops, tensors[-1]
@@ -167,7 +179,7 @@ class Product(_PackedKernel):
         rows, depth, width = x.shape[0], linear.in_features, activation.width if activation else linear.out_features
         operand = self.team.empty((self._stretches * rows + self.rows_at_once, PITCH), torch.float32)
         y = tensors[0] if add else self.team.empty((rows, width), linear.output_dtype)
-        block_rows = _even_share(rows, _MOST_BLOCK_ROWS, self.rows_at_once)
+        block_rows = _even_share(rows, MOST_BLOCK_ROWS, self.rows_at_once)
         arrangement = Arrangement(
             x.data_ptr(), operand.data_ptr(), rows, depth, self._stretch, *norm_arguments(steps[0])
         )
@@ -181,6 +193,11 @@ class Product(_PackedKernel):
             self._multiply.call(-(-rows // block_rows) * -(-width // PANEL), multiplication),
         )
         return (y,)
+
+
+def stretch_of(depth: int, dtype: torch.dtype) -> int:
+    """How much of the depth goes in one row of an operand."""
+    return _even_share(depth, MOST_WORDS * (2 if HAS_PAIR_PRODUCTS and dtype == torch.bfloat16 else 1), PANEL)
 
 
 def _even_share(total: int, most: int, multiple: int) -> int:

@@ -127,7 +127,7 @@ def _add_row(arguments: Address, row: int, scratch: Address, like: Address) -> N
         store_until(y, column, a.width, load_until(x, column, a.width) + load_until(y, column, a.width))
 
 
-class _RowKernel(NativeKernel):
+class RowKernel(NativeKernel):
     function: Any
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
@@ -141,7 +141,7 @@ class _RowKernel(NativeKernel):
         return (y,)
 
 
-class Normalise(_RowKernel):
+class Normalise(RowKernel):
     claims = (NORM,)
     function = _normalise_row
 
@@ -154,7 +154,7 @@ class Normalise(_RowKernel):
         return self.each_row(tensors[0], 0, *norm_arguments(steps[0]))
 
 
-class Activate(_RowKernel):
+class Activate(RowKernel):
     claims = (Claim(GatedActivation, "activation"),)
     function: Any = _activate_row
 
@@ -167,7 +167,7 @@ class ActivatePlainly(Activate):
     function = _activate_plain_row
 
 
-class Sum(_RowKernel):
+class Sum(RowKernel):
     claims = (Claim(Add),)
     function = _add_row
 

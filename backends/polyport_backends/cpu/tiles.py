@@ -25,9 +25,12 @@ from polyport_backends.cpu.vectors import (
     LANES,
     Address,
     ahead,
+    copy,
     emit_load,
     emit_prefetch,
+    load_until,
     spread,
+    store,
 )
 from polyport_platforms.cpu.arena import Arena, mapped
 from polyport_platforms.cpu.native import I32, I64, Pointer, call_external, inlined, instruction, outlined
@@ -78,10 +81,27 @@ def as_operand(builder: ir.IRBuilder, words: Pointer, like: Pointer) -> ir.Value
     return builder.bitcast(words.value, like.value.type) if paired else words.value
 
 
+@instruction(lambda source: types.CPointer(FLOAT32) if _operand_type(source) == source else source)
+def as_words(builder: ir.IRBuilder, source: Pointer) -> ir.Value:
+    """A pointer from which `load` gives an operand's words."""
+    paired = HAS_PAIR_PRODUCTS and source.element == BFLOAT16
+    return builder.bitcast(source.value, ir.FloatType().as_pointer()) if paired else source.value
+
+
 @instruction(types.int64)
 def group_of(builder: ir.IRBuilder, pointer: Pointer) -> ir.Value:
     """How many neighbours along the depth lie together, in an operand or a panel of this type."""
     return I64(2 if pointer.element == BFLOAT16 else 1)
+
+
+@inlined
+def copy_to_operand(source: Address, count: int, words: Address) -> None:
+    """Padded with zeros to whole vectors."""
+    target, whole = as_operand(words, source), count - count % LANES
+    for index in range(0, whole, LANES):
+        copy(source, target, index)
+    if whole < count:
+        store(target, whole, load_until(source, whole, count))
 
 
 class _Bfloat16Type(ir.Type):
@@ -102,8 +122,8 @@ def _emit_step(builder: ir.IRBuilder, left: Pointer, panel: Pointer, words: list
     """Add one group of the depth. `words[row][i]` points to that row's i-th word, and `sums` are stack slots."""
     vectors = range(len(sums[0]))
     if panel.element == BFLOAT16:
-        as_words = Pointer(builder.bitcast(panel.value, ir.FloatType().as_pointer()), FLOAT32)
-        pairs = [builder.bitcast(emit_load(builder, as_words, I64(LANES * each)), INTS) for each in vectors]
+        pair_words = Pointer(builder.bitcast(panel.value, ir.FloatType().as_pointer()), FLOAT32)
+        pairs = [builder.bitcast(emit_load(builder, pair_words, I64(LANES * each)), INTS) for each in vectors]
         if left.element == BFLOAT16:
             rights = [[builder.bitcast(each, _PAIRS) for each in pairs]]
         else:

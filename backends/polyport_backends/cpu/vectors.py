@@ -106,10 +106,13 @@ def _stored(builder: ir.IRBuilder, pointer: Pointer, index: ir.Value) -> ir.Valu
 
 
 def emit_load(builder: ir.IRBuilder, pointer: Pointer, index: ir.Value) -> ir.Value:
-    bits = builder.load(_stored(builder, pointer, index), align=2)
-    if pointer.element == BFLOAT16:
+    return _widened(builder, builder.load(_stored(builder, pointer, index), align=2), pointer.element)
+
+
+def _widened(builder: ir.IRBuilder, bits: ir.Value, element: types.Type) -> ir.Value:
+    if element == BFLOAT16:
         return builder.bitcast(builder.shl(builder.zext(bits, INTS), INTS(16)), FLOATS)
-    if pointer.element == FLOAT16:
+    if element == FLOAT16:
         return builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
     return bits
 
@@ -126,14 +129,18 @@ def load(builder: ir.IRBuilder, pointer: Pointer, index: ir.Value) -> ir.Value:
     return emit_load(builder, pointer, index)
 
 
-@instruction()
-def store(builder: ir.IRBuilder, pointer: Pointer, index: ir.Value, x: ir.Value) -> None:
+def _emit_store(builder: ir.IRBuilder, pointer: Pointer, index: ir.Value, x: ir.Value) -> None:
     x = _as_vector(builder, x)
     if pointer.element == BFLOAT16:
         x = builder.trunc(builder.lshr(_rounded_to_bfloat16(builder, x), INTS(16)), SHORTS)
     elif pointer.element == FLOAT16:
         x = builder.bitcast(builder.fptrunc(x, ir.VectorType(ir.HalfType(), LANES)), SHORTS)
     builder.store(x, _stored(builder, pointer, index), align=2)
+
+
+@instruction()
+def store(builder: ir.IRBuilder, pointer: Pointer, index: ir.Value, x: ir.Value) -> None:
+    _emit_store(builder, pointer, index, x)
 
 
 @instruction(lambda like: like)
@@ -171,6 +178,22 @@ def store_until(pointer: Address, index: int, stop: int, x: Vector) -> None:
         store(pointer, index, x)
     else:
         _store_tail(pointer, index, stop, x)
+
+
+@instruction(FLOAT32)
+def scalar(builder: ir.IRBuilder, pointer: Pointer, index: ir.Value) -> ir.Value:
+    """One element, as float32."""
+    bits = spread(builder, builder.load(builder.gep(pointer.value, [index])))
+    return builder.extract_element(_widened(builder, bits, pointer.element), I32(0))
+
+
+@instruction()
+def copy(builder: ir.IRBuilder, source: Pointer, target: Pointer, index: ir.Value) -> None:
+    """A vector, which is converted only if the types differ."""
+    if source.element == target.element:
+        builder.store(builder.load(_stored(builder, source, index), align=2), _stored(builder, target, index), align=2)
+    else:
+        _emit_store(builder, target, index, emit_load(builder, source, index))
 
 
 # Lanes
