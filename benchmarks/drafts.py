@@ -91,8 +91,9 @@ def report_lookup(llm: LLM, lookup: Drafter | None, name: str, rounds: int) -> N
     plain, drafted = speeds[2::2], speeds[3::2]
     ratio = statistics.median(second / first for first, second in zip(plain, drafted, strict=True))
     print(
-        f"{name}: {statistics.median(plain):.0f} tokens/s, with lookup {statistics.median(drafted):.0f}, ratio "
-        f"{ratio:.3f}; {output.num_accepted_tokens} of {output.num_draft_tokens} drafts in {len(output.token_ids)} tokens"
+        f"{name}: {statistics.median(plain):.0f} tokens/s, with lookup {statistics.median(drafted):.0f}, "
+        f"ratio {ratio:.3f}; {output.num_accepted_tokens} of {output.num_draft_tokens} drafts were right, "
+        f"in {len(output.token_ids)} tokens"
     )
 
 

@@ -83,15 +83,24 @@ def _key_start(a: Attending, sequence: int, kv_head: int, key: int) -> int:
 
 
 @inlined
+def _fetch(a: Attending, heads: Address, step: int, steps: int) -> None:
+    """One step's share of 16 tokens, in the order of memory. Pages are too scattered for the CPU to foresee."""
+    for token in range(LANES * step // steps, LANES * (step + 1) // steps):
+        for channel in range(0, a.dim, LANES * group_of(heads)):
+            prefetch(heads, token * a.k_token + channel)
+
+
+@inlined
 def _turn_keys(a: Attending, k: Address, v: Address, panel: Address, scratch: Address) -> None:
     """16 keys of one page go into half of a panel, while their values are fetched. Unwritten ones are masked later."""
     group = group_of(as_operand(scratch, k))
     if a.dim % (group * LANES):
         for key in range(LANES):
             copy_to_operand(ahead(k, key * a.k_token), a.dim, ahead(scratch, _ROWS + key * PITCH))
-    for word in range(0, -(-a.dim // group), LANES):
-        for key in range(LANES):
-            prefetch(v, key * a.k_token + word * group)
+    steps = -(-a.dim // (group * LANES))
+    for step in range(steps):
+        _fetch(a, v, step, steps)
+        word = step * LANES
         if a.dim % (group * LANES):
             transpose(ahead(scratch, _ROWS + word), PITCH, ahead(panel, word * PANEL), PANEL)
         else:
@@ -145,11 +154,10 @@ def _absorb(
     for channel in range(0, a.dim, PANEL):
         for key in range(0, count, LANES):
             v = at(a.v, like, _key_start(a, sequence, kv_head, first + key))
-            # Pages are too scattered for the CPU to foresee.
             upcoming = at(a.k, like, _key_start(a, sequence, kv_head, min(first + key + _KEYS, (stop - 1) & -LANES)))
+            _fetch(a, upcoming, channel // PANEL, _padded(a.dim) // PANEL)
             for token in range(LANES):
                 for lane in range(0, PANEL, LANES):
-                    prefetch(upcoming, token * a.k_token + channel + lane)
                     value = load_until(ahead(v, token * a.k_token), channel + lane, a.dim)
                     store(panel, (key + token) * PANEL + lane, value)
         sums = ahead(scratch, _SUMS + channel // PANEL * _BLOCK)
