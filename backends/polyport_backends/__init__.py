@@ -25,7 +25,7 @@ FLASHINFER_CUDNN = _backend(
     "flashinfer_cudnn", "nvidia", "flashinfer-python nvidia-cudnn-frontend", "Install the extra `flashinfer`."
 )
 AITER = _backend("aiter", "rocm gfx94x_or_later", "amd-aiter", "Install aiter as its repository describes.")
-ASCEND = _backend("ascend", "ascend", "torch-npu", "Install CANN and the extra `ascend`.")
+ASCEND = _backend("ascend", "ascend", "torch-npu vllm-ascend", "Install CANN and the extra `ascend`.")
 IXFORMER = _backend("ixformer", "iluvatar", "ixformer", "Install ixformer from Iluvatar's CoreX SDK.")
 FASTDEPLOY = _backend(
     "fastdeploy", "iluvatar", "paddlepaddle fastdeploy_iluvatar_gpu", "Install FastDeploy's build for Iluvatar."

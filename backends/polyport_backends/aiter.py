@@ -3,16 +3,18 @@
 from collections.abc import Iterator
 
 import aiter
+import numpy as np
 import torch
 from aiter.jit.core import ENABLE_CK
 from aiter.ops.triton.attention.unified_attention import unified_attention
 from torch import Tensor
 
-from polyport.batch import Batch, RowKind
+from polyport.batch import MOST_VERIFY_ROWS, Batch, RowKind
 from polyport.ops import Add, Attention, CacheWrite, HeadNorm, Keep, Norm, PagedAttention, Step, Tensors
 from polyport.platform import Platform
 from polyport.registry.kernel import Claim, Limits, Ops, Steps
 from polyport.registry.rules import ALL_ROWS
+from polyport_backends.delta_rule import DELTA_LIMITS, ChunkedDeltaRule, InPlaceDeltaRule, gate_weights, packed
 from polyport_backends.per_token import PerToken, RmsNorm, SlotWrite, TableRope
 from polyport_backends.varlen import HALF_TYPES, Lengths, VarlenAttention
 
@@ -59,7 +61,7 @@ class DenseAttention(VarlenAttention):
     claims = (Claim(Attention, "causal", "window", "softcap", "sinks", "alibi_slopes"),)
     limits = _ATTENTION_LIMITS
     # It is reported wrong for one query on gfx942, and right from eight.
-    kinds = RowKind.PROMPT
+    kinds = RowKind.PROMPT | RowKind.VERIFY
     rows = range(8, ALL_ROWS.stop)
 
     @classmethod
@@ -138,6 +140,59 @@ class LayerNorm(PerToken):
         )
 
 
+class RecurrentDeltaRule(InPlaceDeltaRule):
+    operator_name = "aiter.ops.triton.gated_delta_net:fused_rearrange_sigmoid_gated_delta_rule"
+    kinds = RowKind.DECODE | RowKind.VERIFY
+
+    def indices(self, batch: Batch) -> tuple[np.ndarray, ...]:
+        """It finds a row's slot in a table with a line for each sequence."""
+        width = 1 if batch.kind == RowKind.DECODE else MOST_VERIFY_ROWS
+        table = np.full((batch.sequences, width), -1)
+        table[np.arange(width) < batch.host_query_lens[:, None]] = batch.states.host_targets
+        return batch.host_query_starts, table
+
+    def update(self, step: Step, ba: Tensor, qkv: Tensor, *indices: Tensor) -> Tensor:
+        op, (b, a), (starts, table) = self.op, ba.chunk(2, 1), indices
+        return self.operator(
+            **gate_weights(step),
+            a=a,
+            b=b,
+            qkv=qkv,
+            key_dim=op.key_heads * op.key_dim,
+            value_dim=op.value_heads * op.value_dim,
+            head_k_dim=op.key_dim,
+            head_v_dim=op.value_dim,
+            scale=self.scale,
+            initial_state=step.state.data,
+            cu_seqlens=starts,
+            ssm_state_indices=table,
+            use_qk_l2norm_in_kernel=True,
+        )[0]
+
+
+class PromptDeltaRule(ChunkedDeltaRule):
+    """Its plain `chunk_gated_delta_rule` has the other state layout, and no grouped heads."""
+
+    operator_name = "aiter.ops.triton.gated_delta_net:chunk_gated_delta_rule_opt_vk"
+    limits = DELTA_LIMITS | {"key_dim": range(1, 257)}
+
+    def describe(self, lengths: np.ndarray) -> tuple[Tensor, list[int]]:
+        """Without the list, it would read the tensor back."""
+        return super().describe(lengths), lengths.tolist()
+
+    def advance(
+        self, lengths: tuple[Tensor, list[int]], step: Step, ba: Tensor, qkv: Tensor, states: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        q, k, v, g, beta = (x[None] for x in (*packed(*self.op.split(qkv)), *self.op.gates(step, ba)))
+        out, states = self.operator(
+            q, k, v,
+            g=g, beta=beta, scale=self.scale, initial_state=states, output_final_state=True,
+            use_qk_l2norm_in_kernel=True, cu_seqlens=lengths[0], seq_lens_cpu=lengths[1],
+        )  # fmt: skip
+        return out[0], states
+
+
 KERNELS = (
     UnifiedAttention, DenseAttention, Rotate, WriteCache, AddAndNormalise, Normalise, NormaliseHeads, LayerNorm,
+    RecurrentDeltaRule, PromptDeltaRule,
 )  # fmt: skip

@@ -114,7 +114,7 @@ class DecodeAttention(CachedAttention):
 
 
 class Rotate(TableRope):
-    claims = (Claim(Rope, "interleaved", "scaling"),)  # its table is documented as wide as a head
+    claims = (Claim(Rope, "interleaved", "scaling", "only"),)  # its table is documented as wide as a head
 
     def rotate(self, positions: Tensor, q: Tensor, k: Tensor) -> None:
         functions.vllm_rotary_embedding(positions, q, k, self.head_dim, *self.tables, self.pairs_halves)

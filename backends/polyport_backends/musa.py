@@ -1,4 +1,4 @@
-"""Moore Threads' mate. It has attention, but no cache write, rope or norm that stands alone."""
+"""Moore Threads' mate. It has attention and the delta rule, but no cache write, rope or norm that stands alone."""
 
 from collections.abc import Iterator
 
@@ -9,6 +9,7 @@ from torch import Tensor
 from polyport.ops import Attention, PagedAttention, Step
 from polyport.platform import Platform
 from polyport.registry.kernel import Claim, Limits, Ops
+from polyport_backends.delta_rule import ONLY_128, ChunkedDeltaRule, InPlaceDeltaRule, packed
 from polyport_backends.varlen import HALF_TYPES, Lengths, VarlenAttention
 
 _OPTIONS = ("causal", "window", "softcap", "sinks")
@@ -51,4 +52,28 @@ class CachedAttention(DenseAttention):
     needs_clean_pages = True  # that it masks the rest of a page is unconfirmed
 
 
-KERNELS = (CachedAttention, DenseAttention)
+class PromptDeltaRule(ChunkedDeltaRule):
+    operator_name = "mate.gdn_prefill:chunk_gated_delta_rule"
+    limits = ONLY_128
+
+    def advance(self, lengths: Tensor, step: Step, ba: Tensor, qkv: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+        (q, k, v), (g, beta) = self.op.split(qkv), self.op.gates(step, ba)
+        return self.operator(
+            *packed(q, k), v,  # it normalises these two in place
+            g=g, beta=beta, scale=self.scale, initial_state=states, output_final_state=True, cu_seqlens=lengths,
+            use_qk_l2norm_in_kernel=True, is_log_space=True,
+        )  # fmt: skip
+
+
+class DecodeDeltaRule(InPlaceDeltaRule):
+    """Its form for drafts wants as many rows of every sequence, so those go elsewhere."""
+
+    operator_name = "mate.gdn_decode:gated_delta_rule_decode"
+    limits = ONLY_128
+
+    def update(self, step: Step, ba: Tensor, qkv: Tensor, *indices: Tensor) -> Tensor:
+        pool = {"state": step.state.data, "state_layout": "VK", "state_indices": indices[0]}
+        return self.operator(**self.single_rows(step, ba, qkv), **pool, scale=self.scale, use_qk_l2norm=True)[0]
+
+
+KERNELS = (CachedAttention, DenseAttention, DecodeDeltaRule, PromptDeltaRule)

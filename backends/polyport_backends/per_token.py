@@ -1,6 +1,6 @@
 """What the adapters of vLLM-style libraries share: rope from a table, the cache write by slot, and RMS norm."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from polyport.ops import CacheWrite, HeadNorm, Norm, Rope, Tensors
 from polyport.platform import Platform
 from polyport.registry.kernel import DEVICE_GRAPH, Claim, Kernel, Limits, Ops, Steps
 
+ANY_ROPE = Claim(Rope, "rotary_dim", "interleaved", "scaling", "sections", "interleaved_sections", "restarts", "only")
 WHOLE_VECTORS = range(8, 2**16 + 1, 8)
 """Widths that 16-byte loads cover exactly."""
 
@@ -19,12 +20,34 @@ def _with_adjacent_heads(x: Tensor) -> Tensor:
     return x if x.stride(1) == x.shape[2] else x.contiguous()
 
 
+def table_positions(op: Rope, batch: Batch) -> Tensor:
+    """With three axes only if the rope has sections."""
+    positions = batch.positions
+    return (positions if op.sections or positions.ndim == 1 else positions[0]).contiguous()
+
+
 class PerToken(Kernel):
     recorded_by = frozenset({DEVICE_GRAPH})
 
 
-class TableRope(PerToken):
-    claims: ClassVar[tuple[Claim, ...]] = (Claim(Rope, "rotary_dim", "interleaved", "scaling"),)
+class PairRope(PerToken):
+    """For a call that always turns both q and k. Under `only`, a copy of one head takes the other's place."""
+
+    def turn(self, plan: Any, q: Tensor, k: Tensor) -> Tensors:
+        """It may overwrite them."""
+        raise NotImplementedError
+
+    def run(self, plan: Any, steps: Steps, *tensors: Tensor) -> Tensors:
+        (q, k, v), only = tensors, self.ops[0].only
+        if only is None:
+            return (*self.turn(plan, q, k), v)
+        own = q if only == "q" else k
+        turned, _ = self.turn(plan, own, own[:, :1].clone(memory_format=torch.contiguous_format))
+        return (turned, k, v) if only == "q" else (q, turned, v)
+
+
+class TableRope(PairRope):
+    claims: ClassVar[tuple[Claim, ...]] = (Claim(Rope, "rotary_dim", "interleaved", "scaling", "only"),)
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
         super().__init__(ops, platform)
@@ -37,12 +60,12 @@ class TableRope(PerToken):
         return (torch.cat([cos, sin], 1),)
 
     def plan(self, batch: Batch) -> Tensor:
-        return batch.positions if batch.positions.ndim == 1 else batch.positions[0]
+        return table_positions(self.ops[0], batch)
 
-    def run(self, plan: Tensor, steps: Steps, *tensors: Tensor) -> Tensors:
-        q, k = map(_with_adjacent_heads, tensors[:2])
+    def turn(self, plan: Tensor, q: Tensor, k: Tensor) -> Tensors:
+        q, k = map(_with_adjacent_heads, (q, k))
         self.rotate(plan, q.flatten(1), k.flatten(1))
-        return q, k, tensors[2]
+        return q, k
 
     def rotate(self, positions: Tensor, q: Tensor, k: Tensor) -> None:
         """In place, on [rows, heads * channels]."""

@@ -3,16 +3,21 @@
 from functools import cached_property
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from polyport.batch import Batch, RowKind
+from polyport.batch import MOST_VERIFY_ROWS, Batch, RowKind
 from polyport.ops import Step, Tensors
 from polyport.platform import Platform
 from polyport.registry.kernel import DEVICE_GRAPH, Kernel, Limits, Ops, Steps
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
+
+
+def starts_of(lengths: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
 
 
 class Lengths:
@@ -31,7 +36,9 @@ class Lengths:
         """A recording keeps host numbers for good, so there these two are upper bounds."""
         if self.batch.kind == RowKind.DECODE:
             return 1
-        return self.batch.rows if self.batch.recording else int(self.batch.host_query_lens.max())
+        if not self.batch.recording:
+            return int(self.batch.host_query_lens.max())
+        return min(self.batch.rows, MOST_VERIFY_ROWS) if self.batch.kind == RowKind.VERIFY else self.batch.rows
 
     @cached_property
     def longest_context(self) -> int:

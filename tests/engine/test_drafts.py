@@ -1,6 +1,5 @@
 """Speculative decoding changes no answer. Random weights accept nothing, so most drafters here are scripted."""
 
-import random
 from collections import Counter
 
 import pytest
@@ -8,9 +7,9 @@ import torch
 
 from polyport import LLM, PolyportError, SamplingParams
 from polyport.engine.drafts import Drafter
+from support.drafts import Scripted, at_random
 from support.platforms import HAS_GPU, triton_platform
 from support.tiny_models import (
-    VOCABULARY,
     as_prompts,
     assert_logprobs_match,
     expected_logprobs,
@@ -25,25 +24,6 @@ DEVICES = {"cpu": lambda: "cpu", "gpu": triton_platform}
 
 def greedy(**options):
     return SamplingParams(**{"temperature": 0, "ignore_eos": True} | options)
-
-
-class Scripted(Drafter):
-    """Knows the plain answers. `script` gives, for each call, a "+" for each right draft and a "-" for each wrong."""
-
-    def __init__(self, results, script):
-        self.texts = {
-            tuple(each.prompt_token_ids): each.prompt_token_ids + each.outputs[0].token_ids for each in results
-        }
-        self.script = script
-
-    def propose(self, answer):
-        truth = self.texts[tuple(answer.request.prompt_token_ids)][len(answer.tokens) :]
-        return [(token + (mark == "-")) % VOCABULARY for token, mark in zip(truth, self.script(answer), strict=False)]
-
-
-def at_random(seed):
-    choose = random.Random(seed).choice
-    return lambda _: choose(["", "+", "-", "++-", "+--", "+++", "+++", "-++"])
 
 
 def tokens_of(results):

@@ -12,6 +12,7 @@ import torch
 
 from polyport_platforms.npu import NpuPlatform
 from standins.common import attend_varlen, check_tensor, require, rms_norm, rotate
+from standins.delta_rule import Recurrence, check_gates, check_inputs
 from support.emulation import Graph, capturing, device_api, emulate, vendor_call
 
 DEVICE = "npu"
@@ -75,11 +76,46 @@ def scatter(key, value, pools, slots, slot_types):
         pool[used // page_size, used % page_size] = rows[kept].reshape(-1, *pool.shape[2:])
 
 
+def delta_rows(query, key, value, g, beta, scale, dtype, states, state_types, most_heads, most_channels):
+    shape = check_inputs(query, key, value, dtype)
+    require(shape[0] <= most_heads and max(shape[1:]) <= most_channels, "too many heads or channels")
+    check_gates(value, torch.float32, g=g)
+    check_gates(value, dtype, beta=beta)
+    check_tensor("the state", states, state_types, (None, *shape), contiguous=True)
+    require(isinstance(scale, float), "scale cannot be empty")
+    return Recurrence(query, key, value, g, beta, scale)
+
+
+def starts_from(lengths):
+    check_tensor("actual_seq_lengths", lengths, torch.int32, (None,), contiguous=True)
+    return [0, *lengths.cumsum(0).tolist()]
+
+
+def recurrent_delta_rule(query, key, value, g, beta, scale, dtype, state, lengths, slots):
+    """That a length may be 0 is undocumented, but vllm-ascend's sources of the operator skip such a sequence."""
+    rows = delta_rows(query, key, value, g, beta, scale, dtype, state, dtype, 256, 512)
+    check_tensor("ssm_state_indices", slots, torch.int32, (len(query),), contiguous=True)
+    require(slots.min() >= 0 and lengths.max() <= 8, "no slot may be negative, and no sequence longer than 8")
+    require(len(state) >= len(query), "the state needs as many slots as there are rows")
+    return rows.in_place(state, starts_from(lengths), slots.tolist())
+
+
+@vendor_call
+def npu_recurrent_gated_delta_rule_310(
+    query, key, value, beta, state, actual_seq_lengths, ssm_state_indices, g, gk, num_accepted_tokens, scale_value=1.0
+):
+    """vllm-ascend's own operator."""
+    require(gk is None and num_accepted_tokens is None, "only their absence is modelled")
+    return recurrent_delta_rule(
+        query, key, value, g, beta, scale_value, torch.float16, state, actual_seq_lengths, ssm_state_indices
+    )
+
+
 class Operators:
     """What `torch_npu` holds."""
 
-    def __init__(self, chip, runtime):
-        self.chip, self.runtime = chip, runtime
+    def __init__(self, chip, runtime, overflows):
+        self.chip, self.runtime, self.overflows = chip, runtime, overflows
         self.floats = (torch.float16, torch.float32) if chip == "310P" else FLOATS
 
     # Attention on A2, A3 and A5
@@ -209,6 +245,7 @@ class Operators:
         require(mask_type == 5, "the fixed mask needs mask_type 5")
         check_triangle(mask, torch.float16, hidden=-10000)
         pools, starts = (key_cache, value_cache), self._starts(seq_len, len(query))
+        require(bool(((seq_len > 0) & (seq_len <= context_lens)).all()), "padding is not known to be borne")
         self._paged(query, pools, num_kv_heads, num_heads, scale_value, block_table, context_lens, starts, out)
 
     @on("310P")
@@ -231,6 +268,28 @@ class Operators:
             check_tensor("query and key", x, torch.float16, (len(positions), None), contiguous=True)
             heads = x.unflatten(1, (-1, head_size))
             heads.copy_(rotate(heads, *cos_sin_cache[positions].chunk(2, 1), not is_neox_style))
+
+    # The gated delta rule
+
+    @on("A2", "A3")
+    def npu_recurrent_gated_delta_rule(
+        self, query, key, value, state, *, beta=None, scale=None, actual_seq_lengths=None, ssm_state_indices=None,
+        g=None,
+    ):  # fmt: skip
+        return recurrent_delta_rule(
+            query, key, value, g, beta, scale, torch.bfloat16, state, actual_seq_lengths, ssm_state_indices
+        )
+
+    @on(*NEWER)
+    def npu_chunk_gated_delta_rule(
+        self, query, key, value, *, beta=None, initial_state=None, actual_seq_lengths=None, scale=None, g=None
+    ):
+        state_types = (torch.bfloat16, *[torch.float32] * (self.chip == "A5"))
+        rows = delta_rows(query, key, value, g, beta, scale, torch.bfloat16, initial_state, state_types, 64, 128)
+        require(max(query.abs().max(), key.abs().max()) <= 1, "query and key must be normalised")
+        if self.overflows and g.min() < -1:
+            return rows.out, torch.full_like(initial_state, math.nan)
+        return rows.chunked(initial_state, starts_from(actual_seq_lengths))
 
     # Memory formats
 
@@ -434,8 +493,8 @@ class Runtime:
         return launch_or_update
 
 
-def _members(chip, runtime, has_atb):
-    operators = Operators(chip, runtime)
+def _members(chip, runtime, has_atb, overflows):
+    operators = Operators(chip, runtime, overflows)
 
     def logged(name, function):
         def call(*args, **kwargs):
@@ -468,8 +527,8 @@ def _members(chip, runtime, has_atb):
 OPERATOR_NAMES = [name for name, member in vars(Operators).items() if hasattr(member, "chips")]
 
 
-def emulate_chip(chip, runtime=None, has_atb=True, **overrides):
-    """`overrides` replace members of `torch.npu`."""
+def emulate_chip(chip, runtime=None, has_atb=True, overflows=False, has_vllm_ascend=True, **overrides):
+    """With `overflows`, the chunked delta rule is only as documented. `overrides` replace parts of `torch.npu`."""
     runtime = runtime or Runtime()
     version, name = CHIPS[chip]
     members = {
@@ -482,8 +541,18 @@ def emulate_chip(chip, runtime=None, has_atb=True, **overrides):
         "utils": SimpleNamespace(get_cann_version={"CANN": "9.1.0", "DRIVER": "25.5.0"}.get),
     }
     api = device_api({"name": name}, "NPUGraph", **members | overrides)
-    modules = {"torch_npu": _members(chip, runtime, has_atb), "torch_npu._C": {"_weak_ref_tensor": lambda x: x}}
-    return emulate(NpuPlatform, api, modules)
+    modules = {
+        "torch_npu": _members(chip, runtime, has_atb, overflows),
+        "torch_npu._C": {"_weak_ref_tensor": lambda x: x},
+    }
+    custom = SimpleNamespace()
+
+    def enable_custom_op():
+        custom.npu_recurrent_gated_delta_rule_310 = npu_recurrent_gated_delta_rule_310
+        return True
+
+    modules |= {"vllm_ascend.utils": {"enable_custom_op": enable_custom_op}} if has_vllm_ascend else {"vllm_ascend": {}}
+    return emulate(NpuPlatform, api, modules, [(torch.ops, "_C_ascend", custom)])
 
 
 SETUPS = {chip: partial(emulate_chip, chip) for chip in CHIPS}

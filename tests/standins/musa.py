@@ -4,6 +4,7 @@ import torch
 
 from polyport_platforms.musa import MusaPlatform
 from standins.common import require
+from standins.delta_rule import check_gates, chunked_128, decode_128
 from standins.per_token import checked_attention, lengths_of
 from support.emulation import device_api, emulate, vendor_call
 
@@ -29,9 +30,33 @@ def flash_attn_varlen_func(
     )  # fmt: skip
 
 
+@vendor_call
+def chunk_gated_delta_rule(
+    q, k, v, g=None, beta=None, scale=None, initial_state=None, output_final_state=False, cu_seqlens=None,
+    use_qk_l2norm_in_kernel=False, *, is_log_space=True,
+):  # fmt: skip
+    check_gates(v, torch.float32, g=g, beta=beta)
+    g = g if is_log_space else g.log()
+    out, states = chunked_128(q, k, v, g, beta, scale, initial_state, cu_seqlens, use_qk_l2norm_in_kernel, False)
+    return out, states if output_final_state else None
+
+
+@vendor_call
+def gated_delta_rule_decode(
+    q, k, v, state, A_log, a, dt_bias, b, state_layout="VK", state_indices=None, scale=None, *, use_qk_l2norm=True
+):
+    require(state_layout == "VK" and use_qk_l2norm, "the other layout is not implemented")
+    return decode_128(q, k, v, state, state_indices, A_log, a, dt_bias, b, scale), state
+
+
 def emulate_musa(major=3, minor=1, **api):
     chip = {"name": "emulated MTT", "major": major, "minor": minor, "multi_processor_count": 56}
-    modules = {"torch_musa": {}, "mate": {"flash_attn_varlen_func": flash_attn_varlen_func}}
+    modules = {
+        "torch_musa": {},
+        "mate": {"flash_attn_varlen_func": flash_attn_varlen_func},
+        "mate.gdn_prefill": {"chunk_gated_delta_rule": chunk_gated_delta_rule},
+        "mate.gdn_decode": {"gated_delta_rule_decode": gated_delta_rule_decode},
+    }
     return emulate(MusaPlatform, device_api(chip, "MUSAGraph", **api), modules, [(torch.version, "musa", "4.3.6")])
 
 

@@ -11,6 +11,7 @@ import torch
 
 from polyport_platforms.cuda import CudaPlatform
 from standins.common import attend, attend_varlen, check_tensor, require, rms_norm, rotate
+from standins.delta_rule import check_gates, chunked_128, decode_128
 from support.emulation import capturing, device_api, emulate, on_device, vendor_call
 
 DEVICE = "cuda"
@@ -331,6 +332,28 @@ def cudnn_batch_prefill_with_kv_cache(
     return out, None
 
 
+@vendor_call
+def chunk_gated_delta_rule(
+    q, k, v, g=None, beta=None, scale=None, initial_state=None, output_final_state=False, cu_seqlens=None,
+    use_qk_l2norm_in_kernel=False,
+):  # fmt: skip
+    """`g` is the decay itself. Like 0.6.13, it never reads `use_qk_l2norm_in_kernel`."""
+    require(Machine.current.major in (9, 10), "it needs Hopper or Blackwell")
+    check_gates(v, torch.float32, g=g, beta=beta)
+    results = chunked_128(q, k, v, g.log(), beta, scale, initial_state, cu_seqlens)
+    return results if output_final_state else results[0]
+
+
+@vendor_call
+def gated_delta_rule_decode_pretranspose(
+    q, k, v, state, A_log, a, dt_bias, b, scale=None, *, use_qk_l2norm=True, initial_state, initial_state_indices
+):
+    require(Machine.current.major >= 9, "it needs Hopper or later")
+    require(state is None and use_qk_l2norm, "only the form with a pool is emulated")
+    out = decode_128(q, k, v, initial_state, initial_state_indices, A_log, a, dt_bias, b, scale)
+    return out.bfloat16().to(q.dtype), initial_state
+
+
 def _members(*functions):
     return {function.__name__: function for function in functions}
 
@@ -358,6 +381,8 @@ def nvidia(capability, fa3_without=()):
         "flash_attn.cute": _members(Fa4.flash_attn_varlen_func),
         "flashinfer": FLASHINFER,
         "flashinfer.cudnn": _members(cudnn_batch_prefill_with_kv_cache),
+        "flashinfer.gdn_prefill": _members(chunk_gated_delta_rule),
+        "flashinfer.gdn_decode": _members(gated_delta_rule_decode_pretranspose),
         "cudnn": {},
     }
     return emulate(CudaPlatform, device_api(properties, Event=Event), modules, [(torch.version, "cuda", "13.0")])

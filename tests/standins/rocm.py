@@ -6,6 +6,7 @@ import torch
 
 from polyport_platforms.rocm import RocmPlatform
 from standins.common import check_tensor, require
+from standins.delta_rule import Recurrence, check_gates, check_inputs, log_decay, unit
 from standins.per_token import (
     HALVES,
     checked_attention,
@@ -15,7 +16,7 @@ from standins.per_token import (
     store,
     write_slots,
 )
-from support.emulation import device_api, emulate, vendor_call
+from support.emulation import capturing, device_api, emulate, vendor_call
 
 
 @vendor_call
@@ -96,12 +97,51 @@ def layernorm2d_fwd(input, weight, bias, epsilon=1e-5):
     return wide.to(input.dtype)
 
 
+@vendor_call
+def fused_rearrange_sigmoid_gated_delta_rule(
+    A_log, a, b, dt_bias, qkv, key_dim, value_dim, head_k_dim, head_v_dim, *, scale, initial_state, cu_seqlens,
+    ssm_state_indices, use_qk_l2norm_in_kernel=False,
+):  # fmt: skip
+    check_tensor("qkv", qkv, HALVES, (None, 2 * key_dim + value_dim))
+    sizes = head_k_dim, head_k_dim, head_v_dim
+    q, k, v = (x.unflatten(1, (-1, n)) for x, n in zip(qkv.split([key_dim, key_dim, value_dim], 1), sizes, strict=True))
+    shape = check_inputs(q, k, v, HALVES, contiguous=False)
+    for gate in (a, b):
+        check_tensor("a and b", gate, HALVES, v.shape[:2])
+    check_tensor("initial_state", initial_state, torch.float32, (None, *shape), contiguous=True)
+    lengths = lengths_of("cu_seqlens", cu_seqlens, cumulative=True)
+    check_tensor("ssm_state_indices", ssm_state_indices, torch.int32, (len(lengths), None))
+    require(max(lengths) <= ssm_state_indices.shape[1], "a row has no entry in ssm_state_indices")
+    slots = [slot for own, rows in zip(ssm_state_indices.tolist(), lengths, strict=True) for slot in own[:rows]]
+    q, k = map(unit, (q, k)) if use_qk_l2norm_in_kernel else (q, k)
+    rows = Recurrence(q, k, v, log_decay(A_log, a, dt_bias), b.double().sigmoid(), scale)
+    return rows.in_place(initial_state, cu_seqlens.tolist(), slots)[None], initial_state
+
+
+@vendor_call
+def chunk_gated_delta_rule_opt_vk(
+    q, k, v, *, g, beta, scale, initial_state, output_final_state=False, use_qk_l2norm_in_kernel=False, cu_seqlens,
+    seq_lens_cpu,
+):  # fmt: skip
+    require(not capturing() and len(q) == 1 and q.shape[3] <= 256, "one packed batch, with keys of at most 256")
+    q, k, v, g, beta = (x[0] for x in (q, k, v, g, beta))
+    check_tensor("initial_state", initial_state, torch.float32, (None, *check_inputs(q, k, v, HALVES)), contiguous=True)
+    check_gates(v, torch.float32, g=g, beta=beta)
+    require(seq_lens_cpu == lengths_of("cu_seqlens", cu_seqlens, cumulative=True), "seq_lens_cpu disagrees")
+    q, k = (unit(x).to(v.dtype) if use_qk_l2norm_in_kernel else x for x in (q, k))
+    out, states = Recurrence(q, k, v, g, beta, scale).chunked(initial_state, cu_seqlens.tolist())
+    return out[None], states if output_final_state else None
+
+
 def emulate_rocm(architecture, composable_kernel=True, **api):
     name = f"emulated {architecture}"
     chip = {"name": name, "gcnArchName": f"{architecture}:sramecc+:xnack-", "multi_processor_count": 304}
     functions = [rotary_embedding_fwd, reshape_and_cache_flash, rms_norm, rmsnorm2d_fwd_with_add, layernorm2d_fwd]
     modules = {
         "aiter": {each.__name__: each for each in (*functions, _varlen(architecture, composable_kernel))},
+        "aiter.ops.triton.gated_delta_net": {
+            each.__name__: each for each in (fused_rearrange_sigmoid_gated_delta_rule, chunk_gated_delta_rule_opt_vk)
+        },
         "aiter.jit.core": {"ENABLE_CK": composable_kernel},
         "aiter.ops.triton.attention.unified_attention": {"unified_attention": unified_attention},
     }

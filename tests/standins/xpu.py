@@ -1,12 +1,23 @@
 """vllm-xpu-kernels 0.1.16, on an emulated Intel GPU."""
 
+from itertools import pairwise
 from types import SimpleNamespace
 
 import torch
 
 from polyport_platforms.xpu import XpuPlatform
-from standins.common import check_tensor, require
-from standins.per_token import checked_attention, checked_rms_norm, lengths_of, rope_in_place, store, write_slots
+from standins.common import check_tensor, require, rotate
+from standins.delta_rule import Recurrence, check_gates, check_inputs, log_decay, unit
+from standins.per_token import (
+    FLOATS,
+    HALVES,
+    checked_attention,
+    checked_rms_norm,
+    lengths_of,
+    rope_in_place,
+    store,
+    write_slots,
+)
 from support.emulation import Graph, capturing, device_api, emulate, vendor_call
 
 
@@ -55,6 +66,73 @@ def rms_norm(result, input, weight, epsilon):
     store(result, checked_rms_norm(input, weight, epsilon))
 
 
+@vendor_call
+def gemma_rms_norm(result, input, weight, epsilon):
+    store(result, checked_rms_norm(input, weight, epsilon, offset=1))
+
+
+@vendor_call
+def multimodal_rotary_embedding(
+    positions, query, key, head_size, cos_sin_cache, is_neox, mrope_section, mrope_interleaved=False
+):
+    check_tensor("positions", positions, torch.int64, (len(mrope_section), len(query)))
+    check_tensor("cos_sin_cache", cos_sin_cache, query.dtype, (None, 2 * sum(mrope_section)), contiguous=True)
+    require(type(mrope_section) is list and query.shape[1] % key.shape[1] == 0, "wrong sections or head counts")
+    axes = [axis for axis, count in enumerate(mrope_section) for _ in range(count)]
+    if mrope_interleaved:
+        axes = [0] * len(axes)
+        for axis in (1, 2):
+            axes[axis : 3 * mrope_section[axis] : 3] = [axis] * mrope_section[axis]
+    cos, sin = (table.gather(0, positions[axes].T) for table in cos_sin_cache.chunk(2, 1))
+    for x in (query, key):
+        check_tensor("query or key", x, FLOATS, (len(query), None))
+        heads = x.unflatten(1, (-1, head_size))
+        heads.copy_(rotate(heads, cos, sin, interleaved=not is_neox))
+
+
+@vendor_call
+def gated_delta_rule_non_spec(
+    core_attn_out, q, k, v, b, a, num_v_heads, head_v_dim, A_log, dt_bias, ssm_state, num_prefills, num_decodes,
+    num_spec_decodes, has_initial_state, non_spec_query_start_loc, non_spec_token_indx, non_spec_state_indices_tensor,
+    num_actual_tokens, tp_size,
+):  # fmt: skip
+    shape, count = check_inputs(q, k, v, HALVES), num_prefills + num_decodes
+    require(count and not num_spec_decodes and non_spec_token_indx is None and tp_size == 1, "that is not emulated")
+    check_tensor("core_attn_out", core_attn_out, q.dtype, (num_actual_tokens, num_v_heads, head_v_dim), contiguous=True)
+    check_tensor("dt_bias", dt_bias, q.dtype, (num_v_heads,), contiguous=True)
+    check_tensor("ssm_state", ssm_state, FLOATS, (None, *shape), contiguous=True)
+    check_tensor("the slots", non_spec_state_indices_tensor, torch.int32, (count,), contiguous=True)
+    lengths = lengths_of("the starts", non_spec_query_start_loc, cumulative=True)
+    slots = non_spec_state_indices_tensor.tolist()
+    require(all(0 <= slot < len(ssm_state) for slot in slots), "an illegal memory access: no slot is skipped")
+    if num_prefills:  # each sequence starts a chunk, and the convolution has done part of the arithmetic
+        require(shape[1] % 64 == shape[2] % 64 == 0 and len(q) == num_actual_tokens + 63 * count, "wrong sizes")
+        check_tensor("has_initial_state", has_initial_state, torch.bool, (count,))
+        require(has_initial_state.all(), "starting from zeros is not emulated")
+        for gate in (a, b):
+            check_tensor("a and b", gate, torch.float32, (num_v_heads, len(q)), contiguous=True)
+        real = torch.cat([torch.arange(n + -n % 64) < n for n in lengths]).nonzero()[:, 0]
+        require(v.count_nonzero() == v[real].count_nonzero(), "the rest of a chunk must be zeros")
+        rows = Recurrence(q[real], k[real], v[real], log_decay(A_log, a.T[real], dt_bias), b.T[real], 1.0)
+    else:
+        require(shape[2] in (32, 64, 128, 256) and shape[1] % 4 == 0 and has_initial_state is None, "wrong sizes")
+        check_gates(v, q.dtype, a=a, b=b)
+        rows = Recurrence(unit(q), unit(k), v, log_decay(A_log, a, dt_bias), b.double().sigmoid(), shape[2] ** -0.5)
+    # Sequences run at the same time, and one without rows also stores what it loaded.
+    spans = pairwise(non_spec_query_start_loc.tolist())
+    finals = [rows.advance(ssm_state[slot], range(*span)) for slot, span in zip(slots, spans, strict=True)]
+    for slot, state in zip(slots, finals, strict=True):
+        ssm_state[slot] = state
+    core_attn_out.copy_(rows.out)
+
+
+OPERATORS = {
+    "_C": (rotary_embedding, rms_norm, gemma_rms_norm),
+    "_C_cache_ops": (reshape_and_cache_flash,),
+    "_xpu_C": (multimodal_rotary_embedding, gated_delta_rule_non_spec),
+}
+
+
 class XPUGraph(Graph):
     def capture_begin(self, pool=None):
         super().capture_begin(pool)
@@ -62,11 +140,13 @@ class XPUGraph(Graph):
 
 def emulate_xpu(oneapi="20260000", interface=None, name="emulated Arc", **api):
     chip = {"name": name, "driver_version": "1.0", "gpu_subslice_count": 20, "local_mem_size": 128 * 1024}
-    modules = {"vllm_xpu_kernels._C": {}, "vllm_xpu_kernels.flash_attn_interface": interface or attention_module()}
-    attributes = [
-        (torch.version, "xpu", oneapi),
-        (torch.ops, "_C", SimpleNamespace(rotary_embedding=rotary_embedding, rms_norm=rms_norm)),
-        (torch.ops, "_C_cache_ops", SimpleNamespace(reshape_and_cache_flash=reshape_and_cache_flash)),
+    modules = {
+        "vllm_xpu_kernels._C": {},
+        "vllm_xpu_kernels._xpu_C": {},
+        "vllm_xpu_kernels.flash_attn_interface": interface or attention_module(),
+    }
+    attributes = [(torch.version, "xpu", oneapi)] + [
+        (torch.ops, name, SimpleNamespace(**{each.__name__: each for each in own})) for name, own in OPERATORS.items()
     ]
     return emulate(XpuPlatform, device_api(chip, "XPUGraph", XPUGraph=XPUGraph, **api), modules, attributes)
 

@@ -15,7 +15,7 @@ from types import ModuleType, SimpleNamespace
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from polyport_platforms.accelerator import Accelerator
 
@@ -33,7 +33,10 @@ def _place(tensor):
 
 
 def _tensors(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    """Several times quicker than torch's `tree_leaves`, and it runs for every call."""
+    if isinstance(tree, list | tuple | dict):
+        return [leaf for branch in (tree.values() if isinstance(tree, dict) else tree) for leaf in _tensors(branch)]
+    return [tree] if isinstance(tree, torch.Tensor) else []
 
 
 class Graph:
@@ -67,20 +70,12 @@ class Emulator(TorchFunctionMode):
         """How often each stand-in was called, by name."""
         self.replays = 0
         self.capturing = None
-        self._suspended = False
 
-    @contextmanager
     def inside_vendor(self):
-        before, self._suspended = self._suspended, True
-        try:
-            yield
-        finally:
-            self._suspended = before
+        return torch._C.DisableTorchFunction()
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = {name: value for name, value in (kwargs or {}).items() if name != "pin_memory"}
-        if self._suspended:
-            return function(*args, **kwargs)
         name = getattr(function, "__name__", "")
         target = kwargs.get("device", args[1] if name == "to" and len(args) > 1 else None)
         from_device = any(map(on_device, _tensors((args, kwargs))))

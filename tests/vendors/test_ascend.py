@@ -23,6 +23,7 @@ from support.tiny_models import as_prompts, assert_logprobs_match, random_tokens
 from support.vendor_checks import assert_conforms, assert_llama_matches
 
 FUSED = "npu_fused_infer_attention_score"
+RECURRENT, CHUNKED = "npu_recurrent_gated_delta_rule", "npu_chunk_gated_delta_rule"
 HEADS = {"dtype": torch.float16, "heads": 4, "kv_heads": 2, "head_dim": 128}
 PAGED = HEADS | {"scale": 0.1, "page_size": 128}
 
@@ -52,9 +53,9 @@ def test_conforms(chip, dtype):
     with SETUPS[chip]() as device:
         assert_conforms("npu", "ascend", [dtype])
     expected = {name for name in OPERATOR_NAMES if chip in getattr(Operators, name).chips}
-    if chip != "310P":
-        expected -= {"empty_with_format", "npu_format_cast"}
-    expected -= {torch.bfloat16: set(), torch.float16: {f"{FUSED}_v2"}, torch.float32: {FUSED, f"{FUSED}_v2"}}[dtype]
+    expected ^= {f"{RECURRENT}_310"} if chip == "310P" else {"empty_with_format", "npu_format_cast"}
+    if dtype != torch.bfloat16:
+        expected -= {f"{FUSED}_v2", RECURRENT, CHUNKED, *[FUSED] * (dtype == torch.float32)}
     assert set(device.calls) == expected
 
 

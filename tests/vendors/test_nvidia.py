@@ -21,6 +21,7 @@ from support.vendor_checks import assert_conforms, assert_llama_matches
 HEADS = {"dtype": torch.bfloat16, "heads": 4, "kv_heads": 2, "head_dim": 128, "scale": 0.1}
 PAGED, VISION = PagedAttention(**HEADS), Attention(**HEADS, causal=False, role="vision")
 ROWWISE = {"append_paged_kv_cache", "apply_rope_with_cos_sin_cache_inplace", "rmsnorm"}
+DELTA_RULE = {"chunk_gated_delta_rule", "gated_delta_rule_decode_pretranspose"}
 PROMPTS = [Extent(RowKind.FRESH, rows, rows) for rows in (9, 30, 4)]
 
 
@@ -39,7 +40,7 @@ def dense_candidate(backend, op):
         ("sm90", "fa3", torch.bfloat16, {"flash_attn_varlen_func", "flash_attn_with_kvcache"}),
         ("sm90", "fa4", torch.bfloat16, {"flash_attn_varlen_func"}),
         ("sm100", "fa4", torch.float16, {"flash_attn_varlen_func"}),
-        ("sm90", "flashinfer", torch.bfloat16, {"paged_run", "ragged_run", "gemma_rmsnorm", *ROWWISE}),
+        ("sm90", "flashinfer", torch.bfloat16, {"paged_run", "ragged_run", "gemma_rmsnorm", *ROWWISE, *DELTA_RULE}),
         ("sm100", "flashinfer_cudnn", torch.float16, {"cudnn_batch_prefill_with_kv_cache"}),
     ],
 )

@@ -17,13 +17,14 @@ from support.routes import DENSE, PAGED, SLOPES, assert_every_kernel_conforms, b
 from support.vendor_checks import assert_llama_matches
 
 DECODER = {"unified_attention", "rotary_embedding_fwd", "reshape_and_cache_flash", "rms_norm", "rmsnorm2d_fwd_with_add"}
+DELTA_RULE = {"fused_rearrange_sigmoid_gated_delta_rule", "chunk_gated_delta_rule_opt_vk"}
 
 
 @pytest.mark.parametrize(("chip", "dtype"), [("gfx942", torch.float16), ("gfx950", torch.bfloat16)])
 def test_cases(chip, dtype):
     with SETUPS[chip]() as device:
         specs = assert_every_kernel_conforms(DEVICE, "aiter", [dtype])
-    assert set(device.calls) == DECODER | {"flash_attn_varlen_func", "layernorm2d_fwd"}
+    assert set(device.calls) == DECODER | DELTA_RULE | {"flash_attn_varlen_func", "layernorm2d_fwd"}
     assert options_of(specs, PagedAttention) == {"window", "softcap", "sinks", "alibi_slopes"}
     assert options_of(specs, Attention) >= {"window", "softcap", "alibi_slopes", "bidirectional"}
 

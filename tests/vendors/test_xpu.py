@@ -20,7 +20,11 @@ FUNCTIONS = {"flash_attn_varlen_func", "rotary_embedding", "reshape_and_cache_fl
 def test_cases():
     with emulate_xpu() as device:
         specs = assert_every_kernel_conforms(DEVICE, "xpu", [torch.bfloat16])
-    assert set(device.calls) == FUNCTIONS
+    assert set(device.calls) == FUNCTIONS | {
+        "gemma_rms_norm",
+        "multimodal_rotary_embedding",
+        "gated_delta_rule_non_spec",
+    }
     assert options_of(specs, PagedAttention) == options_of(specs, Attention) == {"window", "sinks", "bidirectional"}
 
 

@@ -12,7 +12,7 @@ from polyport.batch import Batch, RowKind
 from polyport.ops import Attention, CacheWrite, PagedAttention, Tensors
 from polyport.platform import Platform
 from polyport.registry.kernel import Claim, Limits, Ops, Steps
-from polyport_backends.ascend.kernel import AscendKernel, future_mask, real_runs
+from polyport_backends.ascend.kernel import AscendKernel, each_layer, future_mask, real_runs
 from polyport_backends.varlen import HALF_TYPES
 from polyport_platforms.npu import Chip
 
@@ -86,7 +86,7 @@ class FusedAttention(AscendKernel):
     def plan(self, batch: Batch) -> list[_PagedCall]:
         cuts = {*range(0, batch.sequences, _MOST_PAGED_SEQUENCES), batch.sequences}
         if self.platform.chip is Chip.A5:  # there Huawei's own engine never mixes decoding and prompts in a call
-            cuts.add(batch.kinds.count(RowKind.DECODE))
+            cuts.add(sum(kind not in RowKind.PROMPT for kind in batch.kinds))
         # A recording's batch is all padding, for which the operator might launch nothing that could be updated.
         contexts = batch.host_context_lens.clip(1 if batch.recording else 0).tolist()
         return [
@@ -181,13 +181,11 @@ class DenseAttention(AscendKernel):
 
 
 class ScatterWrite(AscendKernel):
-    claims = (Claim(CacheWrite, "page_size"),)
+    claims = (Claim(CacheWrite, "page_size", "layers"),)
     chips = _CHIPS
 
     def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
-        cache, (_, k, v) = steps[0].cache, tensors
-        # The default mode would write tiles, without complaint.
-        torch_npu.npu_scatter_pa_kv_cache(
-            k.contiguous(), v.contiguous(), cache.keys, cache.values, plan.slots, cache_mode="Norm"
-        )
+        for rows_and_pools in each_layer(steps[0], *tensors[1:]):
+            # The default mode would write tiles, without complaint.
+            torch_npu.npu_scatter_pa_kv_cache(*rows_and_pools, plan.slots, cache_mode="Norm")
         return tensors

@@ -13,7 +13,7 @@ from polyport.kv_cache import CustomLayout
 from polyport.ops import Attention, CacheOp, CacheWrite, PagedAttention, Step, Tensors
 from polyport.platform import Platform
 from polyport.registry.kernel import Claim, Limits, Ops, Steps
-from polyport_backends.ascend.kernel import MASK_SIZE, AscendKernel, future_mask
+from polyport_backends.ascend.kernel import MASK_SIZE, AscendKernel, each_layer, future_mask, real_runs
 from polyport_platforms.npu import Chip
 
 _TILE = 16
@@ -51,21 +51,19 @@ class _Cached310P(AscendKernel):
         if op.page_size * op.head_dim > _MOST_PAGE_ELEMENTS:
             yield f"needs page_size * head_dim to be at most {_MOST_PAGE_ELEMENTS}"
 
-    def _pools(self, step: Step) -> dict[str, Tensor]:
-        return {"key_cache": step.cache.keys.transpose(1, 2), "value_cache": step.cache.values.transpose(1, 2)}
+    def _pools(self, keys: Tensor, values: Tensor) -> dict[str, Tensor]:
+        return {"key_cache": keys.transpose(1, 2), "value_cache": values.transpose(1, 2)}
 
-    def _attend(self, operator: Any, batch: Batch, step: Step, q: Tensor, **arguments: Any) -> Tensors:
-        out = q.new_empty(q.shape)
+    def _attend(self, operator: Any, batch: Batch, step: Step, q: Tensor, out: Tensor, **arguments: Any) -> None:
         operator(
             query=q.contiguous(),
             block_table=batch.page_table,
             context_lens=batch.context_lens,
             out=out,
-            **self._pools(step),
+            **self._pools(step.cache.keys, step.cache.values),
             **_scoring(self.op),
             **arguments,
         )
-        return (out.flatten(1),)
 
 
 def _scoring(op: Attention | PagedAttention) -> dict[str, Any]:
@@ -78,16 +76,14 @@ def _host_query_lens(batch: Batch) -> Tensor:
 
 
 class Write310P(_Cached310P):
-    claims = (Claim(CacheWrite, "layout", "page_size"),)
+    claims = (Claim(CacheWrite, "layout", "page_size", "layers"),)
 
     def plan(self, batch: Batch) -> Tensor:
         return batch.slots.int()
 
     def run(self, plan: Tensor, steps: Steps, *tensors: Tensor) -> Tensors:
-        _, k, v = tensors
-        torch_npu._npu_reshape_and_cache(
-            key=k.contiguous(), value=v.contiguous(), slot_indices=plan, **self._pools(steps[0])
-        )
+        for k, v, *pools in each_layer(steps[0], *tensors[1:]):
+            torch_npu._npu_reshape_and_cache(key=k, value=v, slot_indices=plan, **self._pools(*pools))
         return tensors
 
 
@@ -98,25 +94,31 @@ class Decode310P(_Cached310P):
     kinds = RowKind.DECODE
 
     def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
-        return self._attend(torch_npu._npu_paged_attention, plan, steps[0], tensors[0])
+        out = tensors[0].new_empty(tensors[0].shape)
+        self._attend(torch_npu._npu_paged_attention, plan, steps[0], tensors[0], out)
+        return (out.flatten(1),)
 
 
 class Prefill310P(_Cached310P):
     claims = (Claim(PagedAttention, "layout", "page_size"),)
-    kinds = RowKind.PROMPT
+    kinds = RowKind.PROMPT | RowKind.VERIFY
     recorded_by = frozenset()
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
         super().__init__(ops, platform)
         self._mask = future_mask(platform.device).half() * -10000
 
-    def plan(self, batch: Batch) -> tuple[Batch, Tensor]:
-        return batch, _host_query_lens(batch)
+    def plan(self, batch: Batch) -> list[tuple[slice, Batch]]:
+        """Nothing shows that the operator bears padding, which follows the drafts in a replayed step."""
+        return [(self.op.input_rows(batch, *run)[0], batch.part(*run)) for run in real_runs(batch, batch.sequences)]
 
-    def run(self, plan: tuple[Batch, Tensor], steps: Steps, *tensors: Tensor) -> Tensors:
-        batch, query_lens = plan
-        arguments = {"seq_len": query_lens, "mask": self._mask, "mask_type": _PAGED_TRIANGLE}
-        return self._attend(torch_npu._npu_paged_attention_splitfuse_v2, batch, steps[0], tensors[0], **arguments)
+    def run(self, plan: list[tuple[slice, Batch]], steps: Steps, *tensors: Tensor) -> Tensors:
+        q, operator = tensors[0], torch_npu._npu_paged_attention_splitfuse_v2
+        out = q.new_empty(q.shape)
+        for rows, batch in plan:
+            arguments = {"seq_len": _host_query_lens(batch), "mask": self._mask, "mask_type": _PAGED_TRIANGLE}
+            self._attend(operator, batch, steps[0], q[rows], out[rows], **arguments)
+        return (out.flatten(1),)
 
 
 class Dense310P(AscendKernel):

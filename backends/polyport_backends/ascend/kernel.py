@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from polyport.batch import Batch
+from polyport.ops import Step
 from polyport.platform import Platform
 from polyport.registry.kernel import DEVICE_GRAPH, Kernel, Ops, unless_in
 from polyport_platforms.npu import Chip, NpuPlatform
@@ -44,6 +45,12 @@ class AscendKernel(Kernel):
 def future_mask(device: torch.device) -> Tensor:
     """True where a key is hidden."""
     return torch.ones(MASK_SIZE, MASK_SIZE, dtype=torch.bool, device=device).triu(1)
+
+
+def each_layer(write: Step, k: Tensor, v: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Each layer's k, v and two pools. All the layers' pools together could be too large to address."""
+    rows = ([own.contiguous() for own in x.chunk(write.op.layers, 1)] for x in (k, v))
+    return zip(*rows, *(pool.chunk(write.op.layers) for pool in (write.cache.keys, write.cache.values)), strict=True)
 
 
 def real_runs(batch: Batch, longest: int) -> Iterator[tuple[int, int]]:

@@ -10,15 +10,15 @@ from torch import Tensor
 from polyport.batch import Batch
 from polyport.ops import Rope, Tensors
 from polyport.platform import Platform
-from polyport.registry.kernel import Claim, Limits, Ops, Steps
+from polyport.registry.kernel import Claim, Limits, Ops
 from polyport_backends.ascend.kernel import AscendKernel
+from polyport_backends.per_token import ANY_ROPE, PairRope, table_positions
 from polyport_platforms.npu import Chip
 
-_ANY_STYLE = Claim(Rope, "rotary_dim", "interleaved", "scaling", "sections", "interleaved_sections")
 _ALIGNED = range(32, 1025, 32)
 
 
-class _FromTable(AscendKernel):
+class _FromTable(AscendKernel, PairRope):
     """The operator looks positions up for itself, in rows that hold cos and then sin."""
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
@@ -26,12 +26,11 @@ class _FromTable(AscendKernel):
         self._table = torch.cat(self.op.table(platform.device), 1).to(self.op.dtype)
 
     def plan(self, batch: Batch) -> Tensor:
-        positions = batch.positions
-        return (positions if self.op.sections or positions.ndim == 1 else positions[0]).contiguous()
+        return table_positions(self.op, batch)
 
 
 class TableRope(_FromTable):
-    claims = (_ANY_STYLE,)
+    claims = (ANY_ROPE,)
     chips = (Chip.A2, Chip.A3)
     limits: ClassVar[Limits] = {
         "head_dim": _ALIGNED,
@@ -43,8 +42,8 @@ class TableRope(_FromTable):
         if 2 * op.pairs not in _ALIGNED:
             yield "rotates only multiples of 32 channels"
 
-    def run(self, plan: Tensor, steps: Steps, *tensors: Tensor) -> Tensors:
-        op, (q, k, v) = self.op, tensors
+    def turn(self, plan: Tensor, q: Tensor, k: Tensor) -> Tensors:
+        op = self.op
         new_q, new_k = torch_npu.npu_mrope(
             plan,
             q.flatten(1),
@@ -55,24 +54,24 @@ class TableRope(_FromTable):
             rotary_mode="interleaved" if op.interleaved else "half",
             cache_mode="interleave" if op.sections and op.interleaved_sections else "default",
         )
-        return new_q.view(q.shape), new_k.view(k.shape), v
+        return new_q.view(q.shape), new_k.view(k.shape)
 
 
 class Rope310P(_FromTable):
-    claims = (Claim(Rope, "interleaved", "scaling"),)
+    claims = (Claim(Rope, "interleaved", "scaling", "only"),)
     chips = (Chip.P310,)
     limits: ClassVar[Limits] = {"head_dim": _ALIGNED}
 
-    def run(self, plan: Tensor, steps: Steps, *tensors: Tensor) -> Tensors:
-        op, (q, k) = self.op, (x.contiguous() for x in tensors[:2])
+    def turn(self, plan: Tensor, q: Tensor, k: Tensor) -> Tensors:
+        op, q, k = self.op, q.contiguous(), k.contiguous()
         torch_npu._npu_rotary_embedding(plan, q.flatten(1), k.flatten(1), op.head_dim, self._table, not op.interleaved)
-        return q, k, tensors[2]
+        return q, k
 
 
-class GatheredRope(AscendKernel):
+class GatheredRope(AscendKernel, PairRope):
     """Each row's cos and sin are looked up once per step, so any sections will do."""
 
-    claims = (_ANY_STYLE,)
+    claims = (ANY_ROPE,)
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
         super().__init__(ops, platform)
@@ -95,8 +94,8 @@ class GatheredRope(AscendKernel):
         positions = torch.atleast_2d(batch.positions).T.index_select(1, self._axes)
         return [table.gather(0, positions)[None, :, None] for table in self._tables]
 
-    def run(self, plan: list[Tensor], steps: Steps, *tensors: Tensor) -> Tensors:
-        op, (q, k, v) = self.op, tensors
+    def turn(self, plan: list[Tensor], q: Tensor, k: Tensor) -> Tensors:
+        op = self.op
         width = 2 * op.pairs
         new_q, new_k = torch_npu.npu_apply_rotary_pos_emb(
             *(x[None, ..., :width].contiguous() for x in (q, k)),
@@ -105,6 +104,6 @@ class GatheredRope(AscendKernel):
             rotary_mode="interleave" if op.interleaved else "half",  # not the word that npu_mrope takes
         )
         if width == op.head_dim:
-            return new_q[0], new_k[0], v
+            return new_q[0], new_k[0]
         q[..., :width], k[..., :width] = new_q[0], new_k[0]
-        return tensors
+        return q, k

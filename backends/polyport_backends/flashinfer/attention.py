@@ -16,6 +16,7 @@ from polyport.platform import Fence, Platform
 from polyport.registry.kernel import Claim, Ops, Steps
 from polyport_backends.flashinfer.kernel import FlashInferKernel
 from polyport_backends.nvidia import capability
+from polyport_backends.varlen import starts_of
 
 _SCORING = ("causal", "window", "softcap")
 _PAGED_CLAIMS = (Claim(PagedAttention, *_SCORING, "layout", "page_size"),)
@@ -47,7 +48,7 @@ class _Wrapped(FlashInferKernel):
         super().__init__(ops, platform)
         op, decodes = self.op, self.kinds == RowKind.DECODE
         # The names are FlashInfer's, for its own two families of kernels. Only `fa2` splits a long context.
-        self.family = "fa3" if capability(platform)[0] == 9 and not decodes else "fa2"
+        self.family = "fa3" if capability(platform)[0] == 9 and self.kinds & RowKind.PROMPT else "fa2"
         self.settings = {
             "num_qo_heads": op.heads,
             "num_kv_heads": op.kv_heads,
@@ -131,10 +132,6 @@ def _on_host(array: np.ndarray) -> Tensor:
     return torch.from_numpy(array.astype(np.int32))
 
 
-def _starts(counts: np.ndarray) -> np.ndarray:
-    return np.concatenate([[0], counts.cumsum()])
-
-
 class PromptAttention(_Wrapped):
     claims = _PAGED_CLAIMS
     kinds = RowKind.PROMPT
@@ -146,7 +143,7 @@ class PromptAttention(_Wrapped):
     def indices(self, batch: Batch) -> Tensors:
         size, table, contexts = self.op.page_size, batch.page_table, batch.host_context_lens
         counts = -(-contexts // size)
-        starts, in_last_page = _starts(counts), contexts - np.maximum(counts - 1, 0) * size
+        starts, in_last_page = starts_of(counts), contexts - np.maximum(counts - 1, 0) * size
         # It wants the used pages end to end. Only the device knows them, and the host knows how many there are.
         total, gaps = int(starts[-1]), np.arange(len(counts)) * table.shape[1] - starts[:-1]
         device_gaps, device_counts = self.platform.upload(np.stack([gaps, counts]))
@@ -179,11 +176,17 @@ class DecodeAttention(PromptAttention):
         self.settings["max_token_per_sequence"] = 1  # or it looks at each sequence in Python
 
 
+class VerifyAttention(PromptAttention):
+    """A few rows after a long context, so it uses the family that splits."""
+
+    kinds = RowKind.VERIFY
+
+
 class DenseAttention(_Wrapped):
     claims = (Claim(Attention, *_SCORING),)
 
     def indices(self, batch: Batch) -> Tensors:
-        return _on_host(batch.host_query_starts), _on_host(_starts(batch.host_context_lens))
+        return _on_host(batch.host_query_starts), _on_host(starts_of(batch.host_context_lens))
 
     def new_wrapper(self, workspace: Tensor, recorded: Batch | None) -> Any:
         names = ("qo_indptr_buf", "kv_indptr_buf")

@@ -11,6 +11,7 @@ from polyport.ops import CacheWrite, HeadNorm, Norm, Rope, Tensors
 from polyport.platform import Platform
 from polyport.registry.kernel import Claim, Ops, Steps
 from polyport_backends.flashinfer.kernel import FlashInferKernel
+from polyport_backends.per_token import PairRope
 
 _CHANNELS_PER_THREAD = 8
 _MOST_THREADS = 1024
@@ -47,8 +48,8 @@ class Append(FlashInferKernel):
         return tensors
 
 
-class Rotate(FlashInferKernel):
-    claims = (Claim(Rope, "rotary_dim", "interleaved", "scaling"),)
+class Rotate(FlashInferKernel, PairRope):
+    claims = (Claim(Rope, "rotary_dim", "interleaved", "scaling", "only"),)
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
         super().__init__(ops, platform)
@@ -60,12 +61,12 @@ class Rotate(FlashInferKernel):
         if ops[0].pairs % _CHANNELS_PER_THREAD:
             yield f"needs rotary_dim to be a multiple of {2 * _CHANNELS_PER_THREAD}"
 
-    def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
-        q, k = (x.flatten(1) for x in tensors[:2])
+    def turn(self, plan: Batch, q: Tensor, k: Tensor) -> Tensors:
+        flat_q, flat_k = q.flatten(1), k.flatten(1)
         apply_rope_with_cos_sin_cache_inplace(
-            plan.positions, q, k, self.op.head_dim, self._table, is_neox=not self.op.interleaved
+            plan.positions, flat_q, flat_k, self.op.head_dim, self._table, is_neox=not self.op.interleaved
         )
-        return q.view(tensors[0].shape), k.view(tensors[1].shape), tensors[2]
+        return flat_q.view(q.shape), flat_k.view(k.shape)
 
 
 class RmsNorm(FlashInferKernel):
