@@ -23,9 +23,12 @@ class _Sdpa(Kernel):
         raise NotImplementedError
 
     def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
-        q, k, v = tensors
+        *masks, q, k, v = tensors
+        attend = self._attend_masked if masks else self._attend
         outputs = [
-            self._attend(q[rows], *self.keys_and_values(plan, steps[0], index, k, v)) if context else q[rows]
+            attend(q[rows], *self.keys_and_values(plan, steps[0], index, k, v), *(mask[rows] for mask in masks))
+            if context
+            else q[rows]
             for index, (rows, context) in enumerate(plan.spans())
         ]
         return ((torch.cat(outputs) if len(outputs) > 1 else outputs[0].contiguous()).flatten(1),)
@@ -42,7 +45,7 @@ class _Sdpa(Kernel):
         with sdpa_kernel(_PREFERRED, set_priority=True):
             return self._call(q, k, v, is_causal=True)[:rows]
 
-    def _attend_masked(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def _attend_masked(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         """A few queries at a time, so that the mask stays small."""
         left, right = self.ops[0].reach
         outputs = []
@@ -51,7 +54,11 @@ class _Sdpa(Kernel):
             keys = slice(max(first - left, 0), min(first + len(queries) + right, len(k)))
             query_at = torch.arange(first, first + len(queries), device=q.device)
             distance = query_at[:, None] - torch.arange(keys.start, keys.stop, device=q.device)
-            outputs.append(self._call(queries, k[keys], v[keys], attn_mask=(distance <= left) & (distance >= -right)))
+            seen = (distance <= left) & (distance >= -right)
+            if mask is not None:
+                seen &= mask[index * _MASKED_QUERIES : (index + 1) * _MASKED_QUERIES, keys]
+            out = self._call(queries, k[keys], v[keys], attn_mask=seen)
+            outputs.append(out if mask is None else out.masked_fill(~seen.any(1)[:, None, None], 0))
         return torch.cat(outputs)
 
     def _call(self, *qkv: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
@@ -63,10 +70,10 @@ class _Sdpa(Kernel):
 
 
 class DenseSdpa(_Sdpa):
-    claims = (Claim(Attention, "causal", "window"),)
+    claims = (Claim(Attention, "causal", "window", "masked"),)
 
     def keys_and_values(self, batch: Batch, step: Step, sequence: int, k: Tensor, v: Tensor) -> Tensors:
-        keys = step.op.input_rows(batch, sequence, sequence + 1)[1]
+        keys = step.op.input_rows(batch, sequence, sequence + 1)[-1]
         return k[keys], v[keys]
 
 

@@ -42,8 +42,8 @@ class Lengths:
 
     @cached_property
     def longest_context(self) -> int:
-        if self.batch.recording:
-            return self.batch.page_table.shape[1] * self._page_size
+        if self.batch.recording:  # without a cache, only towers are recorded, whose keys are their rows
+            return self.batch.page_table.shape[1] * self._page_size or self.batch.rows
         return max(int(self.batch.host_context_lens.max()), 1)
 
 

@@ -1,19 +1,30 @@
-"""Qwen3.5 and Qwen3-Next: gated delta nets, with gated attention every few layers, and heads that draft tokens."""
+"""Qwen3.5 and Qwen3-Next: gated delta nets, gated attention every few layers, heads that draft tokens, and vision."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
+from torch.nn import functional
 
 from polyport.batch import Batch
-from polyport.errors import OptionError
+from polyport.checkpoint.files import ModelFiles
+from polyport.errors import OptionError, RequestError
 from polyport.layers.blocks import Blocks
 from polyport.layers.chain import Chain
-from polyport.layers.config import read_activation, read_experts, read_rope, read_sizes, unsupported
+from polyport.layers.config import positive, read_activation, read_experts, read_rope, read_sizes, unsupported
 from polyport.layers.model import DraftHeads
 from polyport.ops import Add, CausalConv, DeltaRule, Gate, Rope, Scale, Step
+from polyport.vision.attention import VisionAttention
+from polyport.vision.blocks import TowerBlocks
+from polyport.vision.patch_tower import Patching, PatchTower
+from polyport.vision.pictures import Picture
+from polyport.vision.reader import ImageReader, processor_settings, read_count, require
+from polyport.vision.strips import Size, cut_frames, resize
 from polyport_models.llama import Llama
 
 _DELTA_SIZES = {
@@ -23,6 +34,8 @@ _DELTA_SIZES = {
     "value_dim": "linear_value_head_dim",
 }
 _OUTPUT_GATES = {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}
+_MOST_PATCHES = 2**16
+"""The 16 megapixels that the released processors allow."""
 
 
 class Qwen35Text(Llama):
@@ -150,9 +163,116 @@ def _half_of_fc(blocks: Blocks, half: int) -> Step:
     return step
 
 
+class QwenTower(PatchTower):
+    def __init__(self, config: Any, dtype: torch.dtype, text_width: int) -> None:
+        width, inner, depth, heads, patch, merge, repeats, cells = read_sizes(
+            config, "hidden_size", "intermediate_size", "depth", "num_heads", "patch_size", "spatial_merge_size",
+            "temporal_patch_size", "num_position_embeddings",
+        )  # fmt: skip
+        parameters = getattr(config, "rope_parameters", None) or {}
+        for field, value, expected in (
+            ("in_channels", config.in_channels, 3),
+            ("out_hidden_size", config.out_hidden_size, text_width),
+            ("rope_type", parameters.get("rope_type", "axial"), "axial"),
+        ):
+            if value != expected:
+                raise unsupported(f"vision_config.{field}", value, str(expected))
+        blocks, name, pairs = TowerBlocks(dtype, width, 1e-6), "model.visual", width // heads // 4
+        rope = blocks.op(
+            Rope, heads=heads, kv_heads=heads, head_dim=width // heads, sections=(0, pairs, pairs), restarts=True,
+            theta=positive("rope_theta", parameters.get("rope_theta", 1e4)),
+            max_positions=_MOST_PATCHES // merge,  # a grid's other side has at least one square
+        )  # fmt: skip
+
+        def layer(name: str) -> list[Step]:
+            attention = VisionAttention(blocks, f"{name}.attn", heads=heads, qkv="qkv", out="proj", rope=rope).steps
+            mlp = blocks.plain_mlp(f"{name}.mlp.linear_fc", (width, inner, width), read_activation(config))
+            first, second = blocks.norm(f"{name}.norm1"), blocks.norm(f"{name}.norm2")
+            return blocks.residual(first, *attention) + blocks.residual(second, *mlp)
+
+        super().__init__(
+            blocks,
+            Patching(patch, merge, _MOST_PATCHES, repeats),
+            project=blocks.patch_projection(f"{name}.patch_embed.proj", (3, repeats, patch, patch)),
+            table=blocks.embedding(f"{name}.pos_embed", cells),
+            layers=[layer(f"{name}.blocks.{index}") for index in range(depth)],
+            norm=blocks.norm(f"{name}.merger.norm"),
+            merge=blocks.plain_mlp(
+                f"{name}.merger.linear_fc", (width * merge**2, width * merge**2, text_width), "gelu"
+            ),
+        )
+
+    def position_vectors(self, table: Tensor, grid: tuple[int, int]) -> Tensor:
+        side = math.isqrt(len(table))
+        square = table[: side**2].float().view(1, side, side, -1).permute(0, 3, 1, 2)
+        return functional.interpolate(square, grid, mode="bilinear", align_corners=True)[0].permute(1, 2, 0)
+
+
+class GridReader(ImageReader):
+    """An image is one frame, as near to its own size as whole squares of patches allow."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "resample": Image.Resampling.BICUBIC,
+        "image_mean": (0.48145466, 0.4578275, 0.40821073),
+        "image_std": (0.26862954, 0.26130258, 0.27577711),
+        "size": {"shortest_edge": 56 * 56, "longest_edge": 28 * 28 * 1280},
+    }
+
+    def configure(self, settings: Mapping[str, Any]) -> None:
+        size, merge, _, repeats = self.patching
+        require(settings, patch_size=size, merge_size=merge, temporal_patch_size=repeats)
+        self._square = size * merge
+        self._least, self._most = (
+            int(settings.get(older) or read_count(settings, "size", key))
+            for older, key in (("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge"))
+        )
+
+    def tokens(self, size: Size) -> list[int]:
+        return [self.placeholder] * math.prod(self._grid(size))
+
+    def frames(self, image: Image.Image) -> np.ndarray:
+        columns, rows = self._grid(image.size)
+        size = columns * self._square, rows * self._square
+        return cut_frames([resize(image, size, self.resample)], size)
+
+    def positions(self, length: int, pictures: Sequence[Picture]) -> np.ndarray:
+        """An image's tokens stand still in time, and spread over height and width. Text resumes past the largest."""
+        positions = np.tile(np.arange(length), (3, 1))
+        for picture in pictures:
+            rows, columns = (side // self._square for side in picture.pixels.shape[1:3])
+            start, stop = picture.places[0], picture.places[-1] + 1
+            positions[:, start:stop] = positions[0, start] + np.indices((1, rows, columns)).reshape(3, -1)
+            positions[:, stop:] -= rows * columns - max(rows, columns)
+        return positions
+
+    def _grid(self, size: Size) -> Size:
+        """Columns and rows of squares."""
+        square, area = self._square, size[0] * size[1]
+        columns, rows = (round(side / square) for side in size)
+        if columns * rows * square**2 > self._most:
+            columns, rows = (max(math.floor(side / math.sqrt(area / self._most) / square), 1) for side in size)
+        elif columns * rows * square**2 < self._least:
+            columns, rows = (math.ceil(side * math.sqrt(self._least / area) / square) for side in size)
+        if (patches := columns * rows * self.patching.merge**2) > _MOST_PATCHES:
+            raise RequestError(f"the image is too large: it makes {patches} patches, and the limit is {_MOST_PATCHES}")
+        return columns, rows
+
+
 class Qwen35(Qwen35Text):
     architectures: ClassVar[tuple[str, ...]] = ("Qwen3_5ForConditionalGeneration",)
+    ignored_tensors: tuple[str, ...] = ("mtp.*",)
     position_axes = 3
+    tower: QwenTower
+
+    def __init__(self, config: Any, dtype: torch.dtype) -> None:
+        super().__init__(config, dtype)
+        self.tower = QwenTower(config.vision_config, dtype, self.blocks.width)
+        self._placeholder = config.image_token_id
+
+    def image_reader(self, files: ModelFiles, tokenizer: Any) -> ImageReader | None:
+        if processor_settings(files) is None:
+            return None
+        return GridReader(files, self.tower.patching, self._placeholder, tokenizer)
 
     def rope(self, blocks: Blocks) -> Rope:
         parameters, rope = self.config.rope_parameters, super().rope(blocks)

@@ -16,7 +16,7 @@ TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt
 _SMALL_FILES = (
     *("config.json", "generation_config.json", WEIGHT_INDEX, *TOKENIZER_FILES, "merges.txt"),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.*", "additional_chat_templates/*"),
+    *("chat_template.*", "additional_chat_templates/*", "preprocessor_config.json", "processor_config.json"),
 )
 
 

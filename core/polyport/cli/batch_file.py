@@ -44,6 +44,8 @@ def _checked(row: Any) -> Row:
         raise ValueError(f"a row must be a JSON object with exactly one of {', '.join(_INPUT_KINDS)}")
     if not isinstance(row[given[0]], _INPUT_KINDS[given[0]]):
         raise ValueError(f"{given[0]} must be a {'string' if given[0] == 'prompt' else 'list'}")
+    if given == ["messages"] and row.get("multi_modal_data"):
+        raise ValueError("messages hold their images as image_url parts, not in multi_modal_data")
     if setting := next((each.name for each in fields(SamplingParams) if each.name in row), None):
         raise ValueError(f"{setting} cannot be set for one row: use the flag --{setting.replace('_', '-')}")
     if taken := next((key for key in (*_RESULT_FIELDS, "token_ids") if key in row), None):

@@ -3,7 +3,8 @@
 import sys
 from contextlib import closing, suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -16,7 +17,7 @@ from polyport.sampling_params import SamplingParams
 if TYPE_CHECKING:
     from polyport.llm import LLM
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
 _ASKS_FOR_SAMPLING = {"temperature", "top_k", "top_p", "min_p", "seed"}
 """Where neither the user nor the model sets one of these, chat is greedy, as transformers is."""
 
@@ -28,6 +29,7 @@ def chat(
     sampling: Flags,
     prompt: Annotated[str | None, typer.Option(help="Answer this one message, and leave.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message to begin with.")] = None,
+    image: Annotated[list[Path] | None, typer.Option(help="Show this with the first message. Repeatable.")] = None,
 ) -> None:
     """Talk to a model. Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D leaves."""
     params = SamplingParams(**sampling)
@@ -36,16 +38,32 @@ def chat(
     if prompt is not None and not prompt.strip():
         raise RequestError("the prompt is empty")
     opening = [] if system is None else [{"role": "system", "content": system}]
+    images = [_image_part(path) for path in image or ()]
     with polyport.LLM(model, **{"max_num_seqs": 1} | engine) as llm:
         if not (sampling | llm.defaults.settings).keys() & _ASKS_FOR_SAMPLING:
             params = replace(params, temperature=0)
         if prompt is None:
-            _converse(llm, opening, params)
+            if images:  # so that the user hears of a problem before typing
+                llm.prompts.read_chat([*opening, _question("?", images)])
+            _converse(llm, opening, images, params)
         else:
-            _answer(llm, [*opening, {"role": "user", "content": prompt}], params)
+            _answer(llm, [*opening, _question(prompt, images)], params)
 
 
-def _converse(llm: "LLM", opening: Messages, params: SamplingParams) -> None:
+def _image_part(path: Path) -> dict[str, Any]:
+    from polyport.vision.decoding import decode, open_image  # slow to import
+
+    try:
+        return {"type": "image_pil", "image_pil": decode(open_image(path))}
+    except RequestError as error:
+        raise RequestError(f"--image {path}: {error}") from None
+
+
+def _question(text: str, images: list[dict[str, Any]]) -> dict[str, Any]:
+    return {"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}
+
+
+def _converse(llm: "LLM", opening: Messages, images: list[dict[str, Any]], params: SamplingParams) -> None:
     interactive = sys.stdin.isatty()
     if interactive:
         with suppress(ImportError):
@@ -59,7 +77,7 @@ def _converse(llm: "LLM", opening: Messages, params: SamplingParams) -> None:
         if line == "/clear":
             history = opening
         elif line:
-            asked = [*history, {"role": "user", "content": line}]
+            asked = [*history, _question(line, images if history is opening else [])]
             try:
                 history = [*asked, {"role": "assistant", "content": _answer(llm, asked, params)}]
             except (KeyboardInterrupt, RequestError) as error:

@@ -53,11 +53,10 @@ def generate(
 
 
 def _read(reader: "PromptReader", row: Row) -> "Tokenized":
-    prompt = {key: row.get(key) for key in ("prompt", "prompt_token_ids", "cache_salt", "multi_modal_data")}
     if row.get("messages") is not None:
-        chat = reader.read_chat(row["messages"], row.get("chat_template_kwargs"), tools=row.get("tools"))
-        prompt["prompt_token_ids"] = chat.token_ids
-    return reader.read(prompt)
+        variables, salt = row.get("chat_template_kwargs"), row.get("cache_salt")
+        return reader.read_chat(row["messages"], variables, salt, tools=row.get("tools"))
+    return reader.read({key: row.get(key) for key in ("prompt", "prompt_token_ids", "cache_salt", "multi_modal_data")})
 
 
 @contextmanager

@@ -36,10 +36,11 @@ class ImageRows:
             self._kept.update(zip(missing, encoded, strict=True))
             self._kept_rows += sum(map(len, encoded))
         mask = np.zeros((rows, 1), bool)
-        for key, span, targets in parts:
-            self._kept.move_to_end(key)
-            self.values.index_copy_(0, self._platform.upload(targets), self._kept[key][span])
-            mask[targets] = True
+        with self._platform.between_kernels():
+            for key, span, targets in parts:
+                self._kept.move_to_end(key)
+                self.values.index_copy_(0, self._platform.upload(targets), self._kept[key][span])
+                mask[targets] = True
         while pictures and self._kept_rows > KEPT_IMAGE_ROWS and next(iter(self._kept)) not in pictures:
             self._kept_rows -= len(self._kept.popitem(last=False)[1])
         return mask

@@ -19,6 +19,7 @@ from polyport.weights import Weight
 
 if TYPE_CHECKING:
     from polyport.checkpoint.files import ModelFiles
+    from polyport.vision.reader import ImageReader
     from polyport.vision.tower import Tower
 
 
@@ -71,7 +72,7 @@ class Model(nn.Module):
         """Set `draft_heads`. It is called only for those who ask for MTP."""
         raise OptionError('this model has no MTP head: use the speculative method "ngram"')
 
-    def image_reader(self, files: ModelFiles, tokenizer: Any) -> Any:
+    def image_reader(self, files: ModelFiles, tokenizer: Any) -> ImageReader | None:
         """What turns a prompt's images into pictures for the tower, or None for a model of text alone."""
         return None
 

@@ -58,7 +58,7 @@ class AttentionOp(HeadsOp):
     def weight_shapes(self) -> dict[str, Shape]:
         return {"sinks": (self.heads,)} if self.sinks else {}
 
-    def _attend(self, step: Step, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
+    def _attend(self, step: Step, q: Tensor, k: Tensor, v: Tensor, out: Tensor, mask: Tensor | None = None) -> None:
         """One sequence, a few queries at a time so that memory stays linear in its length."""
         k, v = (x.float().repeat_interleave(self.heads // self.kv_heads, 1) for x in (k, v))
         key_at = torch.arange(len(k), device=k.device)
@@ -74,10 +74,15 @@ class AttentionOp(HeadsOp):
                 slopes = torch.tensor(self.alibi_slopes, device=k.device)[:, None, None]
                 scores = scores - slopes * (distance.abs().sqrt() if self.sqrt_alibi else distance.abs())
             scores = scores.masked_fill((distance > left) | (distance < -right), -torch.inf)
+            if mask is not None:
+                scores = scores.masked_fill(~mask[query_at - (len(k) - len(q)), : len(k)], -torch.inf)
             if self.sinks:
                 sinks = step.weights["sinks"].data.float()[:, None, None]
                 scores = torch.cat([scores, sinks.expand(-1, len(queries), 1)], -1)
-            result.copy_(torch.einsum("hij,jhd->ihd", scores.softmax(-1)[..., : len(k)], v))
+            weights = scores.softmax(-1)[..., : len(k)]
+            if mask is not None:
+                weights = weights.masked_fill(scores.amax(-1, keepdim=True) == -torch.inf, 0)
+            result.copy_(torch.einsum("hij,jhd->ihd", weights, v))
 
     @classmethod
     def cases(cls, dtype: torch.dtype) -> Iterator[Op]:
@@ -102,24 +107,44 @@ class AttentionOp(HeadsOp):
 class Attention(AttentionOp):
     """Cache-less: k and v hold each sequence's whole context, laid end to end."""
 
+    masked: bool = False
+    """Below q lies a bool [rows, longest context]: which keys of its own sequence each query may see.
+
+    A query that sees none gives zeros.
+    """
+
+    @property
+    def inputs(self) -> int:  # type: ignore[override]
+        return 3 + self.masked
+
     def reference(self, batch: Batch, step: Step, *tensors: Tensor) -> Tensors:
-        q, k, v = tensors
+        *masks, q, k, v = tensors
         out = q.new_zeros(q.shape)
         start = 0
         for rows, context in batch.spans():
             if context:
-                self._attend(step, q[rows], k[start : start + context], v[start : start + context], out[rows])
+                keys = slice(start, start + context)
+                self._attend(step, q[rows], k[keys], v[keys], out[rows], *(mask[rows] for mask in masks))
             start += context
         return (out.flatten(1),)
 
     def input_rows(self, batch: Batch, first: int, stop: int) -> tuple[slice, ...]:
         keys = slice(batch.host_context_lens[:first].sum(), batch.host_context_lens[:stop].sum())
-        return super().input_rows(batch, first, stop)[0], keys, keys
+        return *super().input_rows(batch, first, stop)[:-2], keys, keys
 
     def example_inputs(self, batch: Batch, generator: torch.Generator) -> Tensors:
         keys = int(batch.host_context_lens.sum())
         q, k, v = self._split(self._random((max(keys, batch.rows), self.packed_width), generator))
-        return q[: batch.rows], k[:keys], v[:keys]
+        masks = [self._random((batch.rows, int(batch.host_context_lens.max())), generator) > 0] if self.masked else []
+        return *masks, q[: batch.rows], k[:keys], v[:keys]
+
+    @classmethod
+    def cases(cls, dtype: torch.dtype) -> Iterator[Op]:
+        yield from super().cases(dtype)
+        masked = cls(dtype=dtype, heads=4, kv_heads=2, head_dim=64, scale=0.125, causal=False, masked=True)
+        yield masked
+        yield replace(masked, window=(2, 1))
+        yield replace(masked, causal=True)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -58,18 +58,24 @@ class HeadNorm(HeadsOp):
 
     eps: float
     offset: float = 0.0
+    whole: bool = False
+    """All of a row's heads are normalised as one, and each has gains of its own."""
 
     def reference(self, batch: Batch, step: Step, *tensors: Tensor) -> Tensors:
-        q, k = (
-            rms_norm(x.float(), step.weights[name].data.float() + self.offset, self.eps).to(self.dtype)
-            for name, x in zip("qk", tensors, strict=False)
-        )
-        return q, k, tensors[2]
+        def normalise(x: Tensor, gain: Tensor) -> Tensor:
+            y = rms_norm(x.float().flatten(1 if self.whole else 2), gain.float() + self.offset, self.eps)
+            return y.to(self.dtype).view(x.shape)
+
+        q, k, v = tensors
+        return normalise(q, step.weights["q"].data), normalise(k, step.weights["k"].data), v
 
     def weight_shapes(self) -> dict[str, Shape]:
+        if self.whole:
+            return {"q": (self.heads * self.head_dim,), "k": (self.kv_heads * self.head_dim,)}
         return {"q": (self.head_dim,), "k": (self.head_dim,)}
 
     @classmethod
     def cases(cls, dtype: torch.dtype) -> Iterator[Op]:
         yield cls(dtype=dtype, heads=4, kv_heads=2, head_dim=128, eps=1e-6)
         yield cls(dtype=dtype, heads=3, kv_heads=1, head_dim=72, eps=0.5, offset=1.0)
+        yield cls(dtype=dtype, heads=4, kv_heads=2, head_dim=64, eps=1e-6, whole=True)

@@ -42,6 +42,8 @@ class BoundOps:
             raise OptionError("the ops must agree on dtype, heads, kv_heads and head_dim")
         if any(getattr(op, "layers", 1) > 1 for op in ops):
             raise OptionError("bound ops own one layer's cache, so `layers` must be 1")
+        if any(getattr(op, "masked", False) for op in ops):
+            raise OptionError("bound ops take no explicit mask: use `polyport.vision.attention.VisionAttention`")
         self.platform = self._platforms.get(device) or self._platforms.setdefault(device, open_platform(device))
         weights = [op.declare_weights() for op in ops]
         self._chain = Chain(*map(Step, ops, weights))

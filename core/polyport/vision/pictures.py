@@ -12,5 +12,8 @@ class Picture:
     digest: bytes
     """Of everything that shapes its embeddings."""
     pixels: np.ndarray
+    """uint8 [frames, height, width, 3]. Attention stays within a frame."""
     places: np.ndarray
     """int64, ascending: the prompt's tokens that its embeddings replace."""
+    levels: np.ndarray
+    """float32 [2, 3]: each channel is multiplied by the first row, and the second is added."""
