@@ -28,8 +28,13 @@ _TEXT = BASE | {"vocab_size": 272, "pad_token_id": None}
 _LEVELS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.5, 0.4]}
 _SIGLIP = {"hidden_size": 64, "intermediate_size": 80, "num_hidden_layers": 2, "num_attention_heads": 2}
 _QWEN_TOWER = {
-    **{"hidden_size": 48, "intermediate_size": 80, "depth": 2, "num_heads": 2, "out_hidden_size": 64},
-    **{"patch_size": 4, "num_position_embeddings": 25},
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "depth": 2,
+    "num_heads": 2,
+    "out_hidden_size": 64,
+    "patch_size": 4,
+    "num_position_embeddings": 25,
 }
 _ROPE = {"rope_type": "default", "rope_theta": 1e3, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
 _QWEN_TEXT = _TEXT | DELTA_NET | {"rope_parameters": _ROPE, "mtp_num_hidden_layers": 1}
