@@ -4,7 +4,6 @@ import os
 import pickle
 import signal
 import subprocess
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing import Pipe
@@ -18,6 +17,7 @@ from polyport.conformance.trial import trial
 from polyport.errors import OptionError
 from polyport.platform import Platform
 from polyport.registry.kernel import Candidate
+from polyport.subprocesses import start_python
 
 _TIMEOUT_VARIABLE = "POLYPORT_PROBE_TIMEOUT"
 _DEFAULT_TIMEOUT = 600
@@ -97,18 +97,9 @@ def _timeout() -> int:
 
 
 def _start() -> tuple[subprocess.Popen[bytes], Connection]:
-    # Not multiprocessing's own processes, which would run the user's script again.
     ours, theirs = Pipe()
     with theirs:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(str(each) or "." for each in sys.path)},
-            stdin=subprocess.DEVNULL,
-            stdout=2,  # only results go to stdout
-            pass_fds=[theirs.fileno()],
-            start_new_session=True,  # Ctrl-C must not look like a crash
-        )
-    return process, ours
+        return start_python(__name__, "serve", theirs.fileno()), ours
 
 
 def serve(descriptor: int) -> None:

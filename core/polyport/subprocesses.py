@@ -1,0 +1,17 @@
+"""Starting a second Python process. Not with multiprocessing, which would run the user's script again."""
+
+import os
+import subprocess
+import sys
+
+
+def start_python(module: str, function: str, *descriptors: int) -> subprocess.Popen[bytes]:
+    """The function is called with the descriptors, which the process inherits."""
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", f"from {module} import {function}; {function}(*{descriptors})"],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(str(each) or "." for each in sys.path)},
+        stdin=subprocess.DEVNULL,
+        stdout=2,  # only results go to stdout
+        pass_fds=descriptors,
+        start_new_session=True,  # Ctrl-C must not look like a crash
+    )
