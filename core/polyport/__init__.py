@@ -7,11 +7,13 @@ from polyport.results import CompletionOutput, Logprob, RequestOutput
 from polyport.sampling_params import LoRARequest, SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
+    from polyport.async_llm import AsyncLLM
     from polyport.llm import LLM
 
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "CompletionOutput",
     "LoRARequest",
     "Logprob",
@@ -28,4 +30,8 @@ def __getattr__(name: str) -> Any:
         from polyport.llm import LLM
 
         return LLM
+    if name == "AsyncLLM":
+        from polyport.async_llm import AsyncLLM
+
+        return AsyncLLM
     raise AttributeError(f"module 'polyport' has no attribute {name!r}")

@@ -25,5 +25,9 @@ class BindingError(PolyportError):
     """A backend is unknown, or cannot serve what it was pinned to."""
 
 
+class EngineError(PolyportError):
+    """The engine's process has ended, or is ending."""
+
+
 class OutOfMemoryError(PolyportError):
     """The device has too little memory for the job."""

@@ -2,7 +2,10 @@
 
 import json
 import threading
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -15,6 +18,9 @@ from polyport.sampling_params import StructuredOutputsParams
 
 MAX_GRAMMAR_CHARACTERS = 2**17
 _KEPT_GRAMMARS = 32
+_MOST_MASK_SECONDS = 0.25
+_STACK_BYTES = 2**29
+"""The compiler recurses along each chain of references, and an ordinary stack's overflow would end the process."""
 # With free whitespace, a model can go on writing it until its tokens run out.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
@@ -67,19 +73,38 @@ class Grammars:
         self.compile = lru_cache(_KEPT_GRAMMARS)(self._compile)
 
     @cached_property
-    def _tokens(self) -> LLTokenizer:
+    def tokens(self) -> LLTokenizer:
         """Takes up to a second."""
         try:
             return from_tokenizer(self._tokenizer, self._vocabulary, sorted(self._end_ids))
         except ValueError as error:
-            raise RequestError(f"structured_outputs cannot work with this model's tokenizer: {error}") from error
+            raise RequestError(f"llguidance cannot read this model's tokenizer: {error}") from error
 
     def _compile(self, lark: str) -> LLMatcher:
         """The result is shared: each answer advances a copy."""
-        with self._lock:
-            tokens = self._tokens
-        matcher = LLMatcher(tokens, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        matcher.compute_bitmask()
+        with self._lock, _thread_stacks(_STACK_BYTES):
+            thread = ThreadPoolExecutor(1)
+            compiling = thread.submit(_new_matcher, self.tokens, lark)
+        with thread:
+            matcher = compiling.result()
         if matcher.is_error():
             raise RequestError(f"the schema or grammar cannot be used: {matcher.get_error().strip():.500}")
         return matcher
+
+
+def _new_matcher(tokens: LLTokenizer, lark: str) -> LLMatcher:
+    matcher = LLMatcher(tokens, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    start = time.thread_time()
+    matcher.compute_bitmask()
+    if time.thread_time() - start > _MOST_MASK_SECONDS:
+        raise RequestError("the schema or grammar is too complex: its masks would hold up other requests")
+    return matcher
+
+
+@contextmanager
+def _thread_stacks(size: int) -> Iterator[None]:
+    usual = threading.stack_size(size)
+    try:
+        yield
+    finally:
+        threading.stack_size(usual)

@@ -1,5 +1,6 @@
 """Checking and preparing requests, for `LLM` and `AsyncLLM` alike. It needs neither weights nor a device."""
 
+import os
 from collections.abc import Callable, Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from polyport.checkpoint.files import ModelFiles
 from polyport.checkpoint.generation import read_generation_defaults
 from polyport.checkpoint.tokenizer import read_tokenizer
 from polyport.engine.answer import Answer
-from polyport.errors import CheckpointError, RequestError
+from polyport.errors import CheckpointError, OptionError, RequestError
 from polyport.grammars import Grammars, as_lark
 from polyport.layers.model import Model
 from polyport.options import EngineOptions
@@ -78,6 +79,12 @@ class Intake:
         keys = seeds.integers(2**63, size=completed.n).tolist()
         lark = completed.structured_outputs and as_lark(completed.structured_outputs)
         return Request(prompt, completed, keys, self.max_len, self.defaults.end_ids, lark)
+
+
+def model_name(model: Any) -> str:
+    if not isinstance(model, str | os.PathLike):
+        raise OptionError(f"the model must be a hub name or a folder, not {model!r:.80}")
+    return os.fspath(model)
 
 
 def read_each(read: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:

@@ -12,8 +12,8 @@ from polyport.checkpoint.files import ModelFiles
 from polyport.engine.answer import Answer
 from polyport.engine.engine import Engine
 from polyport.engine.startup import bind_model, start_engine
-from polyport.errors import OptionError, PolyportError, RequestError
-from polyport.intake import Intake, read_each
+from polyport.errors import PolyportError, RequestError
+from polyport.intake import Intake, Request, model_name, read_each
 from polyport.options import EngineOptions
 from polyport.progress import progress_bar
 from polyport.prompts import Conversation, Prompt, Tokenized
@@ -35,15 +35,13 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self.options = chosen = EngineOptions.from_arguments(options)
         self.platform = open_platform(chosen.device)
-        if not isinstance(model, str | os.PathLike):
-            raise OptionError(f"the model must be a hub name or a folder, not {model!r:.80}")
-        files = ModelFiles(os.fspath(model), chosen.revision)
+        files = ModelFiles(model_name(model), chosen.revision)
         bound = bind_model(files, self.platform, chosen, to_load=True)
         self.intake = intake = Intake(files, bound.config, bound.model, chosen)
         self._engine: Engine | None = start_engine(bound, self.platform, chosen)
         intake.limit_to(self._engine.capacity.max_len)
         self.prompts, self.defaults, self.binding = intake.prompts, intake.defaults, bound.binding
-        self.vocabulary_size, self.max_model_len = intake.vocabulary, intake.max_len
+        self.vocabulary_size, self.max_model_len, self.dtype = intake.vocabulary, intake.max_len, bound.model.dtype
         self._lock = threading.RLock()
 
     def generate(
@@ -161,10 +159,12 @@ class LLM:
             raise RequestError("lora_request is not supported by this version")
         return list(self.results(prompts, params, use_tqdm))
 
+    def answers(self, request: Request, tokenizer: Any = None, streaming: bool = False) -> list[Answer]:
+        """Ready for the engine. It can be slow, and any thread may call it while steps run."""
+        return request.answers(tokenizer, streaming, request.lark and self.intake.grammars.compile(request.lark))
+
     def _answers(self, prompt: Tokenized, params: SamplingParams, streaming: bool = False) -> list[Answer]:
-        request = self.intake.request(prompt, params)
-        grammar = request.lark and self.intake.grammars.compile(request.lark)
-        return request.answers(self.intake.tokenizer, streaming, grammar)
+        return self.answers(self.intake.request(prompt, params), self.intake.tokenizer, streaming)
 
     @contextmanager
     def _submitted(self, answers: list[Answer]) -> Iterator[None]:

@@ -1,0 +1,124 @@
+"""The Python interface for asyncio."""
+
+import asyncio
+import os
+import pickle
+from collections.abc import AsyncGenerator, Callable
+from functools import partial
+from typing import Any, Self
+
+from polyport.checkpoint.architecture import read_config
+from polyport.checkpoint.files import ModelFiles
+from polyport.errors import OptionError, RequestError
+from polyport.intake import Intake, model_name
+from polyport.options import EngineOptions
+from polyport.prompts import Conversation, Prompt, Tokenized
+from polyport.remote.client import EngineClient
+from polyport.remote.job import Job
+from polyport.results import RequestOutput
+from polyport.sampling_params import LoRARequest, SamplingParams
+
+
+class AsyncLLM:
+    """Takes the arguments of `LLM`, and returns once the model is warm. Use it from one event loop at a time.
+
+    The engine runs in a second process, so nothing that this one does can hold up a step.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self.options = chosen = EngineOptions.from_arguments(options)
+        if not isinstance(chosen.device, str):
+            raise OptionError("the engine of AsyncLLM opens its own device: give the device's name")
+        self.engine = EngineClient(model_name(model), vars(chosen))
+        try:
+            self._ready = ready = self.engine.wait_until_ready()
+            files = ModelFiles(model_name(model), chosen.revision)
+            kind, config = read_config(files)
+            self.intake = Intake(files, config, kind(config, ready.dtype), chosen)
+        except BaseException:
+            self.close()
+            raise
+        self.intake.limit_to(ready.max_len)
+        self.max_model_len, self.binding = ready.max_len, ready.binding
+        self._named: dict[str, Job | None] = {}
+        """A request has no job while its prompt is read."""
+
+    def generate(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        lora_request: LoRARequest | None = None,
+    ) -> AsyncGenerator[RequestOutput]:
+        """Yield the same result again as it grows. Closing the generator, or cancelling its task, aborts it."""
+        return self._updates(partial(self.intake.prompts.read, prompt), sampling_params, request_id, lora_request)
+
+    def chat(
+        self,
+        messages: Conversation,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        lora_request: LoRARequest | None = None,
+        *,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        **options: Any,
+    ) -> AsyncGenerator[RequestOutput]:
+        """The same for one conversation. The options are those of `LLM.chat`."""
+        read = partial(self.intake.prompts.read_chat, messages, chat_template_kwargs, **options)
+        return self._updates(read, sampling_params, request_id, lora_request)
+
+    async def abort(self, request_id: str) -> None:
+        """Its last result has the finish reason "abort"."""
+        if job := self._named.pop(request_id, None):
+            self.engine.abort(job)
+
+    def get_tokenizer(self) -> Any:
+        return self.intake.prompts.tokenizer
+
+    def explain(self) -> str:
+        """Which backend runs each op, and why not the others."""
+        return self._ready.explanation
+
+    def close(self) -> None:
+        """End the engine's process. Requests that are still running raise an error."""
+        self.engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def _updates(
+        self, read: Callable[[], Tokenized], params: Any, name: str | None, adapter: LoRARequest | None
+    ) -> AsyncGenerator[RequestOutput]:
+        if name in self._named:
+            raise RequestError(f"the request_id {name!r:.80} is in use")
+        key: Any = object() if name is None else name
+        job = self._named[key] = None
+        try:
+            job = await asyncio.to_thread(self._job, read, params, adapter)
+            if key in self._named:
+                self._named[key] = job
+                self.engine.start(job)
+            else:
+                job.end(None)
+            finished = False
+            while not finished:
+                await job.changed()
+                finished = not job.unfinished
+                yield job.results[0]
+        finally:
+            if self._named.get(key) is job:
+                self._named.pop(key, None)
+            if job:
+                self.engine.abort(job)
+
+    def _job(self, read: Callable[[], Tokenized], params: Any, adapter: LoRARequest | None) -> Job:
+        if adapter:
+            raise RequestError("lora_request is not supported by this version")
+        request = self.intake.request(read(), self.intake.complete(params))
+        try:
+            return Job([request], self.intake.tokenizer, streaming=True)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise RequestError(f"a request must hold only plain data: {error}") from error

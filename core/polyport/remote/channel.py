@@ -1,0 +1,64 @@
+"""Messages between our own two processes, one way over an inherited socket."""
+
+import pickle
+import socket
+from typing import Any, NamedTuple
+
+from polyport.errors import PolyportError
+from polyport.results import TokenLogprobs
+
+_HEADER = 8
+_READ_SIZE = 2**18
+
+
+class Channel:
+    def __init__(self, end: socket.socket) -> None:
+        self.end = end
+        self._unread = bytearray()
+
+    def send(self, message: Any) -> None:
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        self.end.sendall(len(data).to_bytes(_HEADER) + data)
+
+    def receive(self) -> list[Any]:
+        """The messages that one read completes. Raises EOFError once the other process has gone."""
+        if not (data := self.end.recv(_READ_SIZE)):
+            raise EOFError
+        unread, messages = self._unread, []
+        unread += data
+        while len(unread) >= (size := _HEADER + int.from_bytes(unread[:_HEADER])):
+            messages.append(pickle.loads(unread[_HEADER:size]))
+            del unread[:size]
+        return messages
+
+
+class Ready(NamedTuple):
+    max_len: int
+    dtype: Any
+    binding: dict[str, Any]
+    explanation: str
+    statistics: Any
+
+
+class Details(NamedTuple):
+    """What comes with an answer's first and last tokens."""
+
+    cached_tokens: int
+    prompt_logprobs: list[TokenLogprobs | None] | None
+    draft_tokens: int
+    accepted_tokens: int
+    error: str | None
+
+
+Update = tuple[int, int, list[int], list[TokenLogprobs] | None, Details | None]
+"""A job, one of its answers, and that answer's new tokens. It is a plain tuple, since a step makes hundreds."""
+
+
+class Progress(NamedTuple):
+    updates: list[Update]
+    statistics: Any
+
+
+class Failed(NamedTuple):
+    job: int
+    error: PolyportError
