@@ -1,6 +1,10 @@
 """Our Triton kernels, with the platform's BLAS for large products. Nothing here needs a particular GPU."""
 
-from polyport_backends.triton.decode import DecodeAttention
+from polyport_backends.triton.convolution import Convolution
+from polyport_backends.triton.decode import DecodeAttention, VerifyAttention
+from polyport_backends.triton.delta_chunks import DeltaChunks
+from polyport_backends.triton.delta_steps import DeltaSteps
+from polyport_backends.triton.experts import FewExperts, GroupedExperts
 from polyport_backends.triton.library import LibraryAdd, LibraryEmbedding, LibraryProduct
 from polyport_backends.triton.prefill import DenseAttention, PromptAttention
 from polyport_backends.triton.products import SkinnyProduct, VectorProduct, WideProduct
@@ -9,6 +13,7 @@ from polyport_backends.triton.rowwise import Activate, ActivatePlainly, ApplyGat
 from polyport_backends.triton.sampling import Sampler
 
 KERNELS = (
-    VectorProduct, SkinnyProduct, WideProduct, LibraryProduct, DecodeAttention, PromptAttention, DenseAttention,
-    PrepareHeads, Normalise, Activate, ActivatePlainly, ApplyGate, Rescale, Sampler, LibraryEmbedding, LibraryAdd,
+    VectorProduct, SkinnyProduct, WideProduct, LibraryProduct, DecodeAttention, VerifyAttention, PromptAttention,
+    DenseAttention, PrepareHeads, Convolution, DeltaSteps, DeltaChunks, FewExperts, GroupedExperts, Normalise, Activate,
+    ActivatePlainly, ApplyGate, Rescale, Sampler, LibraryEmbedding, LibraryAdd,
 )  # fmt: skip

@@ -13,6 +13,7 @@ from polyport.platform import Platform
 from polyport.registry.kernel import Claim, Ops, Steps
 from polyport_backends.triton.heads import Heads, Strides, cache_offset, load_heads, store_heads
 from polyport_backends.triton.launch import TritonKernel, await_inputs, let_next_start
+from polyport_backends.triton.ragged import find_tile, tile_count
 from polyport_backends.triton.softmax import (
     LOWEST,
     SCORING_FIELDS,
@@ -30,19 +31,6 @@ class Tiling:
     keys: int
     warps: int
     stages: int
-
-
-@triton.jit
-def _find_sequence(
-    STARTS: tl.tensor, sequences: tl.tensor, tile: tl.tensor, H: tl.constexpr, T: tl.constexpr
-) -> tl.tensor:
-    """Sequence s owns the tiles from `its first pair // tile size + s`, which needs no plan from the host."""
-    before = -1
-    for first in range(0, sequences, 128):
-        each = first + tl.arange(0, 128)
-        first_tiles = tl.load(STARTS + each, each < sequences, 0) * H.group // T.queries + each
-        before += tl.sum(((each < sequences) & (first_tiles <= tile)).to(tl.int32))
-    return before
 
 
 @triton.jit
@@ -87,10 +75,8 @@ def _attend(
     kv_head = tl.program_id(0) % H.kv_heads
     tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // H.kv_heads  # late queries have the most keys: start there
     await_inputs(EARLY)
-    sequence = _find_sequence(STARTS, sequences, tile, H, T)
-    first_row, context = tl.load(STARTS + sequence), tl.load(CONTEXTS + sequence)
-    rows = tl.load(STARTS + sequence + 1) - first_row
-    first_pair = (tile - first_row * H.group // T.queries - sequence) * T.queries
+    sequence, first_row, rows, first_pair = find_tile(STARTS, sequences, tile, T.queries, H.group)
+    context = tl.load(CONTEXTS + sequence)
     if (first_pair >= rows * H.group) | (context == 0):
         return
     if PAGES is not None:
@@ -160,7 +146,7 @@ class _FlashAttention(TritonKernel):
     ) -> Tensors:
         q, heads, tiling = tensors[0], self.heads, self.tiling
         out = q.new_empty((q.shape[0], heads.heads * heads.dim))
-        tiles = q.shape[0] * heads.group // tiling.queries + batch.sequences
+        tiles = tile_count(q.shape[0] * heads.group, batch.sequences, tiling.queries)
         _attend[(tiles * heads.kv_heads,)](
             q, *pools, out, batch.query_starts, batch.context_lens, pages, key_ends, self.slopes,
             steps[0].tensor("sinks"), batch.sequences, batch.page_table.stride(0),

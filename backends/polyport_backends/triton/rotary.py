@@ -152,8 +152,8 @@ class RotatingKernel(TritonKernel):
         super().__init__(ops, platform)
         norm, rope = ops[:2]
         self.heads = Heads.of([op for op in ops if op][-1])
-        turning = (2 * rope.pairs, 1 if rope.interleaved else rope.pairs) if rope else (0, 1)
-        self.rotation = Rotation(norm and norm.eps, norm.offset if norm else 0.0, *turning, rope and rope.only)
+        turning = (2 * rope.pairs, 1 if rope.interleaved else rope.pairs, rope.only) if rope else (0, 1, None)
+        self.rotation = Rotation(norm and norm.eps, norm.offset if norm else 0.0, *turning)
         self._rope = rope and (rope.axes().to(platform.device), rope.frequencies().to(platform.device))
 
     def angles(self, batch: Batch) -> Tensor | None:

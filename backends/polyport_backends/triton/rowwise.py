@@ -56,8 +56,7 @@ def _gate(
     row = (tl.program_id(0) // blocks).to(tl.int64)
     heads, channels = (tl.program_id(0) % blocks * HEADS + tl.arange(0, HEADS))[:, None], tl.arange(0, DIM)[None, :]
     columns, inside = heads * OP.head_dim + channels, (heads < OP.heads) & (channels < OP.head_dim)
-    if GAIN is not None:
-        gain = tl.load(GAIN + channels, channels < OP.head_dim).to(tl.float32)
+    gain = tl.load(GAIN + channels, channels < OP.head_dim).to(tl.float32) if GAIN is not None else 1.0
     await_inputs(EARLY)
     x = tl.load(X + row * OP.width + columns, inside, 0.0).to(tl.float32)
     gate = tl.load(GATES + row * GATE_ROW + columns, inside).to(tl.float32)
