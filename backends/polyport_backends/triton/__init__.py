@@ -6,6 +6,7 @@ from polyport_backends.triton.delta_chunks import DeltaChunks
 from polyport_backends.triton.delta_steps import DeltaSteps
 from polyport_backends.triton.experts import FewExperts, GroupedExperts
 from polyport_backends.triton.library import LibraryAdd, LibraryEmbedding, LibraryProduct
+from polyport_backends.triton.masks import MaskTokens
 from polyport_backends.triton.prefill import DenseAttention, PromptAttention
 from polyport_backends.triton.products import SkinnyProduct, VectorProduct, WideProduct
 from polyport_backends.triton.rotary import PrepareHeads
@@ -15,5 +16,5 @@ from polyport_backends.triton.sampling import Sampler
 KERNELS = (
     VectorProduct, SkinnyProduct, WideProduct, LibraryProduct, DecodeAttention, VerifyAttention, PromptAttention,
     DenseAttention, PrepareHeads, Convolution, DeltaSteps, DeltaChunks, FewExperts, GroupedExperts, Normalise, Activate,
-    ActivatePlainly, ApplyGate, Rescale, Sampler, LibraryEmbedding, LibraryAdd,
+    ActivatePlainly, ApplyGate, Rescale, Sampler, LibraryEmbedding, LibraryAdd, MaskTokens,
 )  # fmt: skip
