@@ -1,15 +1,38 @@
-"""A tiny Llama on whatever `--device` names: by its defaults, and with each of its backends."""
+"""Tiny models on whatever `--device` names: every family by its defaults, and Llama with each of its backends."""
 
+import pytest
+
+from polyport.options import dtype_name
 from polyport.registry.discovery import find_backends, open_platform
-from support.vendor_checks import assert_llama_matches
+from support.vendor_checks import WIDE_FAMILIES, assert_drafts_match, assert_llama_matches
+
+SMALL_CACHE = {"kv_cache_memory_bytes": 2**26}
+
+
+@pytest.fixture
+def device(request):
+    return request.config.getoption("--device")
 
 
 def pytest_generate_tests(metafunc):
-    device = metafunc.config.getoption("--device")
-    backends = [None, *find_backends(open_platform(device)).kernels]
-    metafunc.parametrize(("device", "backend"), [(device, each) for each in backends])
+    if "backend" in metafunc.fixturenames:
+        metafunc.parametrize("backend", find_backends(open_platform(metafunc.config.getoption("--device"))).kernels)
+
+
+def best_dtype(device):
+    """Some vendors' delta rules take only bfloat16."""
+    return dtype_name(open_platform(device).dtypes[0])
 
 
 def test_llama(checkpoints, device, backend):
     dtype = "bfloat16" if backend == "amx" else "float16"
     assert f"Platform {device.partition(':')[0]}" in assert_llama_matches(checkpoints, device, backend, dtype)
+
+
+@pytest.mark.parametrize("family", WIDE_FAMILIES)
+def test_family(checkpoints, device, family):
+    assert_llama_matches(checkpoints, device, family=family, **SMALL_CACHE)
+
+
+def test_delta_net_with_drafts(checkpoints, device):
+    assert_drafts_match(checkpoints, device, "qwen3.5-128", best_dtype(device), **SMALL_CACHE)

@@ -5,6 +5,7 @@ calls on the same memory with the same Python arguments, and a capture refuses t
 """
 
 import functools
+import gc
 import sys
 import tempfile
 from collections import Counter
@@ -17,6 +18,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
+from polyport.ops import CacheWrite, Rope
+from polyport_platforms import accelerator
 from polyport_platforms.accelerator import Accelerator
 
 _HOST_READS = {"item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__int__", "__index__", "__float__"}
@@ -161,11 +164,23 @@ def emulate(platform, api, modules, attributes=()):
         patch.setenv("POLYPORT_CACHE_DIR", folder)  # a stand-in's verdicts must never speak for the real library
         patch.setattr(Accelerator, "torch_device", lambda self: torch.device("cpu"))
         patch.setattr(Accelerator, "api", classmethod(lambda cls: api))
+        # A collection would take half of a tiny model's time, and frees nothing that the emulated device counts.
+        patch.setattr(accelerator, "gc", SimpleNamespace(**vars(gc) | {"collect": lambda: 0}))
         patch.setattr(platform, "__init__", open_without_triton)
         for owner, name, value in attributes:
             patch.setattr(owner, name, value, raising=False)
         with _installed(modules), Emulator() as _current:
             yield _current
+
+
+@contextmanager
+def references_as_launches():
+    """Like the Triton kernels that they stand for, these references can then be recorded, and so can a whole prompt."""
+    with pytest.MonkeyPatch.context() as patch:
+        for op in (Rope, CacheWrite):
+            patch.setattr(op, "reference", vendor_call(op.reference))
+            patch.setattr(op, "reference_waits", False)
+        yield
 
 
 _NEUTRAL_BACKENDS = ("cpu", "amx", "triton", "sdpa", "varlen")

@@ -2,19 +2,29 @@
 
 import torch
 
+from polyport.batch import RowKind
 from polyport.layers.chain import Chain
-from polyport.ops import Attention, PagedAttention, Step
+from polyport.ops import Attention, DeltaRule, PagedAttention, Step
 from polyport.registry.binding import bind
 from polyport.registry.discovery import find_backends, open_platform
 from support.vendor_checks import assert_conforms
 
 HEADS = {"dtype": torch.bfloat16, "heads": 4, "kv_heads": 2, "head_dim": 128}
 PAGED, DENSE = PagedAttention(**HEADS, scale=0.1), Attention(**HEADS, scale=0.1)
+DELTA = DeltaRule(dtype=torch.bfloat16, key_heads=1, value_heads=2, key_dim=128, value_dim=128)
 SLOPES = (0.5, 0.25, 0.0625, 0.01)
 
 
 def bind_run(device, *ops, backend=None):
     return bind([Chain(*map(Step, ops))], open_platform(device), backend)
+
+
+def delta_routes(device, op):
+    """The state's format, and the kinds of row that each kernel gets. They have all passed their probes on `op`."""
+    binding, kinds = bind([Chain(Step(op))], open_platform(device), kinds=RowKind.ANY), {}
+    for phase, choice in binding.choices():
+        kinds[choice.candidate.name] = kinds.get(choice.candidate.name, phase.kinds) | phase.kinds
+    return binding.state_format, kinds
 
 
 def serving(binding):

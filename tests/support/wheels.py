@@ -26,6 +26,14 @@ def real_parameters(source, qualified_name):
     return [each.arg for each in (*node.args.posonlyargs, *node.args.args)], [each.arg for each in node.args.kwonlyargs]
 
 
+def real_function(source, name, **names):
+    """One function of some source, without its decorators. `names` are all the globals that it sees."""
+    [node] = (child for child in ast.parse(source).body if getattr(child, "name", None) == name)
+    node.decorator_list = []
+    exec(f"from __future__ import annotations\n{ast.unparse(node)}", names)
+    return names[name]
+
+
 def assert_stands_in_for(standin, source, qualified_name):
     """Any call that the stand-in accepts binds in the same way to the real function."""
     positional, keyword_only = real_parameters(source, qualified_name)

@@ -5,6 +5,8 @@ import logging
 import runpy
 import sys
 from collections import Counter
+from dataclasses import replace
+from itertools import cycle
 
 import pytest
 import torch
@@ -17,10 +19,15 @@ from polyport.errors import BindingError, DeviceError, OptionError
 from polyport.ops import Attention, CacheWrite, PagedAttention
 from polyport.registry.discovery import find_backends, open_platform
 from polyport.registry.kernel import Candidate, candidates
+from polyport.state import StateFormat
 from polyport_platforms.npu import NpuPlatform
+from standins import ascend
 from standins.ascend import OPERATOR_NAMES, SETUPS, Operators, Runtime, emulate_chip
+from support.drafts import Scripted
+from support.model_suite import ModelSuite
+from support.routes import DELTA, bind_run, delta_routes
 from support.tiny_models import as_prompts, assert_logprobs_match, random_tokens
-from support.vendor_checks import assert_conforms, assert_llama_matches
+from support.vendor_checks import assert_conforms, assert_llama_matches, assert_results_match, greedy, open_model
 
 FUSED = "npu_fused_infer_attention_score"
 RECURRENT, CHUNKED = "npu_recurrent_gated_delta_rule", "npu_chunk_gated_delta_rule"
@@ -234,3 +241,65 @@ def test_a_broken_install_is_reported(caplog):
 @pytest.mark.usefixtures("broken_install")
 def test_importing_the_platform_leaves_torch_npu_alone():
     assert runpy.run_path(inspect.getfile(NpuPlatform))["NpuPlatform"].name == "npu"
+
+
+class TestModels(ModelSuite):
+    vendor, setup = ascend, "A2"
+    attention = (("ascend", "NHD"),)
+    delta_rule, delta_dtype = frozenset({RECURRENT, CHUNKED}), "bfloat16"
+
+
+class TestModelsOnThe310P(ModelSuite):
+    vendor, setup = ascend, "310P"
+    attention = (("ascend", "NZ"),)
+    delta_rule = frozenset({f"{RECURRENT}_310"})
+
+
+DRAFTS, LONG = RowKind.DECODE | RowKind.VERIFY, RowKind.PROMPT | RowKind.VERIFY
+
+
+@pytest.mark.parametrize(
+    ("chip", "setup", "state_dtype", "routes"),
+    [
+        ("A2", {}, torch.bfloat16, {"RecurrentDeltaRule": DRAFTS, "ChunkDeltaRule": LONG}),
+        ("A3", {"overflows": True}, torch.bfloat16, {"RecurrentDeltaRule": DRAFTS, "StepwiseDeltaRule": LONG}),
+        ("A5", {}, torch.float32, {"ChunkDeltaRule": RowKind.ANY}),
+        ("310P", {}, torch.float16, {"RecurrentDeltaRule310P": DRAFTS, "StepwiseDeltaRule310P": LONG}),
+    ],
+)
+def test_each_chip_chooses_its_state(chip, setup, state_dtype, routes):
+    with emulate_chip(chip, **setup):
+        found = delta_routes("npu", replace(DELTA, value_dim=64, dtype=open_platform("npu").dtypes[0]))
+    assert found == (StateFormat("VK", state_dtype), {f"ascend.{name}": kinds for name, kinds in routes.items()})
+
+
+@pytest.mark.parametrize(
+    ("chip", "setup", "changes", "reason"),
+    [
+        ("A5", {"overflows": True}, {}, "overflows where the log of the decay is below -1"),
+        ("A5", {}, {"key_dim": 256}, "key_dim to be at most 128"),
+        ("A2", {}, {"dtype": torch.float16}, "dtype to be bfloat16"),
+        ("310P", {"has_vllm_ascend": False}, {"dtype": torch.float16}, "needs vllm-ascend's build"),
+    ],
+)
+def test_delta_rule_refusals(chip, setup, changes, reason):
+    with emulate_chip(chip, **setup), pytest.raises(BindingError, match=reason):
+        bind_run("npu", replace(DELTA, **changes), backend="delta_rule=ascend")
+
+
+def test_more_drafts_than_the_recurrent_operator_takes(checkpoints):
+    """They are routed beside shorter ones and padding. The chunked operator is refused, so prompts go stepwise too."""
+    options = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 9}}
+    prompts = as_prompts(random_tokens(21, 0), random_tokens(3, 1))
+    with emulate_chip("A2", overflows=True) as device:
+        platform = open_platform("npu")
+        platform.replay_sizes = (2, 16)
+        with open_model(checkpoints, "qwen3.5-128", platform, "bfloat16", **options) as llm:
+            plain = llm.generate(prompts, greedy(24))
+            scripts = cycle(["+" * 9, "+-", "", "+" * 8 + "-", "+" * 9])
+            llm.engine.drafter = Scripted(plain, lambda _: next(scripts))
+            device.calls.clear()
+            results = llm.generate(prompts, greedy(24))
+    assert results[0].outputs[0].num_accepted_tokens >= 9
+    assert device.calls[RECURRENT] and not device.calls[CHUNKED]
+    assert_results_match(checkpoints, "qwen3.5-128", results, "bfloat16")

@@ -14,10 +14,12 @@ from polyport.errors import BindingError, DeviceError
 from polyport.ops import Attention, CacheWrite, PagedAttention, Rope, SplitHeads
 from polyport.registry.discovery import find_backends, open_platform
 from polyport.registry.kernel import Candidate
+from standins import iluvatar
 from standins.iluvatar import DEVICE, emulate_iluvatar
+from support.model_suite import ModelSuite
 from support.routes import DENSE, HEADS, PAGED, SLOPES, assert_every_kernel_conforms, bind_run, options_of, serving
 from support.tiny_models import as_prompts, assert_logprobs_match, random_tokens
-from support.vendor_checks import assert_llama_matches
+from support.vendor_checks import assert_llama_matches, assert_results_match, generate_awkwardly, open_model
 
 IXFORMER = {
     "flash_attn_varlen_func", "flash_attn_with_kvcache", "vllm_rotary_embedding", "reshape_and_cache_flash", "rms_norm",
@@ -133,7 +135,9 @@ def test_fastdeploy_gets_only_the_steps_in_which_it_is_right(options):
     assert taken == {RowKind.DECODE, *(() if options else (RowKind.FRESH, RowKind.DECODE | RowKind.FRESH))}
 
 
-@pytest.mark.parametrize(("family", "with_ixformer"), [("llama-128", True), ("qwen3-128", False), ("ernie", True)])
+@pytest.mark.parametrize(
+    ("family", "with_ixformer"), [("llama-128", True), ("qwen3-128", False), ("swiftkv-128", True)]
+)
 def test_fastdeploy_engine(checkpoints, family, with_ixformer):
     with emulate_iluvatar(with_ixformer=with_ixformer) as device:
         assert_llama_matches(checkpoints, DEVICE, "fastdeploy", family=family)
@@ -171,3 +175,23 @@ def test_absence_says_what_to_install(monkeypatch):
     monkeypatch.delattr(torch, "corex", raising=False)
     with pytest.raises(DeviceError, match="install the CoreX SDK"):
         open_platform(DEVICE)
+
+
+class TestModels(ModelSuite):
+    vendor, setup = iluvatar, "CoreX"
+    attention = (("ixformer", "HND"),)
+
+
+@pytest.mark.parametrize("options", [{"backend": "fastdeploy"}, {}])
+def test_ernie_binds_the_fused_path_with_interleaved_rope(checkpoints, options):
+    """When it is asked for, and when ixformer is missing."""
+    with emulate_iluvatar(with_ixformer=bool(options)) as device:
+        with open_model(checkpoints, "ernie-128", DEVICE, **options) as llm:
+            device.calls.clear()
+            results = generate_awkwardly(llm)
+        runs = {each.candidate.run for _, each in llm.binding.choices() if each.candidate.backend == "fastdeploy"}
+    [(_, rope, *_)] = runs
+    assert [[type(op) for op in run] for run in runs] == [[SplitHeads, Rope, CacheWrite, PagedAttention]]
+    assert rope.interleaved
+    assert {PREFILL, DECODE} <= set(device.calls)
+    assert_results_match(checkpoints, "ernie-128", results)

@@ -10,8 +10,10 @@ from polyport.errors import BindingError, DeviceError
 from polyport.ops import Attention, PagedAttention
 from polyport.registry.discovery import find_backends, open_platform
 from polyport_platforms.musa import MusaPlatform
+from standins import musa
 from standins.musa import DEVICE, emulate_musa
-from support.routes import DENSE, PAGED, SLOPES, assert_every_kernel_conforms, bind_run, options_of
+from support.model_suite import ModelSuite
+from support.routes import DELTA, DENSE, PAGED, SLOPES, assert_every_kernel_conforms, bind_run, options_of
 from support.vendor_checks import assert_llama_matches
 
 
@@ -66,3 +68,14 @@ def test_a_broken_installation_is_announced(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(MusaPlatform, "has_hardware", classmethod(lambda cls: True))
     assert open_platform("auto").name != DEVICE
     assert "libmusart.so is missing" in caplog.text
+
+
+class TestModels(ModelSuite):
+    vendor, setup = musa, "MP31"
+    attention = (("musa", "NHD"),)
+    delta_rule = frozenset({"chunk_gated_delta_rule", "gated_delta_rule_decode"})
+
+
+def test_the_delta_rule_needs_heads_of_128():
+    with emulate_musa(), pytest.raises(BindingError, match="value_dim to be 128"):
+        bind_run(DEVICE, replace(DELTA, value_dim=64), backend="delta_rule=musa")

@@ -1,6 +1,7 @@
 """NVIDIA's backends and platform, against stand-ins."""
 
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -15,7 +16,10 @@ from polyport.registry.binding import bind
 from polyport.registry.discovery import find_backends, open_platform
 from polyport.registry.kernel import Candidate
 from polyport.registry.rules import Phase
+from standins import nvidia as nvidia_standins
 from standins.nvidia import DEVICE, SETUPS, nvidia
+from support.model_suite import ModelSuite
+from support.routes import DELTA
 from support.vendor_checks import assert_conforms, assert_llama_matches
 
 HEADS = {"dtype": torch.bfloat16, "heads": 4, "kv_heads": 2, "head_dim": 128, "scale": 0.1}
@@ -151,3 +155,28 @@ def test_cudnn_never_reuses_a_graph_for_another_scale_or_other_strides():
         kernel, scene = candidate.kernel(candidate.ops, platform), make_scene(candidate, platform, PROMPTS)
         [out] = kernel.run(kernel.plan(scene.batch), tuple(scene.steps), *(x.contiguous() for x in scene.inputs))
         assert worst_row_error(out, *run_references([VISION], scene)) < VISION.tolerance
+
+
+class TestModels(ModelSuite):
+    vendor, setup = nvidia_standins, "sm90"
+    attention = tuple(product(("fa3", "fa4", "flashinfer", "sdpa"), ("NHD", "HND")))
+    delta_rule, delta_dtype = DELTA_RULE, "bfloat16"
+
+
+@pytest.mark.parametrize(
+    ("capability", "op", "reason"),
+    [
+        ((8, 0), DELTA, "not on sm80"),
+        ((9, 0), replace(DELTA, value_dim=64), "value_dim to be 128"),
+        ((9, 0), replace(DELTA, dtype=torch.float16), "dtype to be bfloat16"),
+    ],
+)
+def test_flashinfers_delta_rule_refusals(capability, op, reason):
+    with nvidia(capability), pytest.raises(BindingError, match=reason):
+        bound(op, "delta_rule=flashinfer")
+
+
+@pytest.mark.parametrize("chip", SETUPS)
+def test_our_own_delta_rule_is_the_default(chip):
+    with SETUPS[chip]():
+        assert [rule.backend for rule in open_platform(DEVICE).rules if rule.names(DELTA)] == ["triton"]

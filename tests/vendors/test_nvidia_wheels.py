@@ -1,9 +1,16 @@
 """The stand-ins' signatures, against those in the real wheels."""
 
-import pytest
+import sys
 
+import pytest
+import torch
+
+from polyport.batch import RowKind
 from standins import nvidia
-from support.wheels import assert_stands_in_for, wheel
+from standins.delta_rule import decode_128
+from support.emulation import vendor_call
+from support.routes import DELTA, delta_routes
+from support.wheels import assert_stands_in_for, real_function, wheel
 
 pytestmark = pytest.mark.wheels
 
@@ -21,6 +28,8 @@ def test_flashinfer(version):
         "page.py": [nvidia.append_paged_kv_cache],
         "rope.py": [nvidia.apply_rope_with_cos_sin_cache_inplace],
         "norm/__init__.py": [nvidia.rmsnorm, nvidia.gemma_rmsnorm],
+        "gdn_prefill.py": [nvidia.chunk_gated_delta_rule],
+        "gdn_decode.py": [nvidia.gated_delta_rule_decode_pretranspose],
         "cudnn/prefill.py": [nvidia.cudnn_batch_prefill_with_kv_cache],
     }
     for file, standins in functions.items():
@@ -32,3 +41,20 @@ def test_flashinfer(version):
             assert_stands_in_for(getattr(wrapper, method), source, f"{wrapper.__name__}.{method}")
     exported = package.read("flashinfer/__init__.py").decode()
     assert [name for name in nvidia.FLASHINFER if f" as {name}" not in exported] == []
+
+
+def test_the_real_decode_wrapper_accepts_our_delta_rule_call():
+    """FlashInfer's own checks of shapes and types run, and only the launch under them is the stand-in's."""
+    source = wheel("flashinfer-python==0.6.13").read("flashinfer/gdn_decode.py")
+    name = nvidia.gated_delta_rule_decode_pretranspose.__name__
+
+    def launch(pool, A_log, a, dt_bias, q, k, v, b, output, *sizes, initial_state_indices, **_):
+        output.copy_(decode_128(q, k, v, pool, initial_state_indices, A_log, a, dt_bias, b, scale=sizes[-2]))
+
+    real = real_function(
+        source, name, torch=torch, TILE_V=8, _GDN_DECODE_BF16_STATE_AVAILABLE=True, run_pretranspose_decode=launch
+    )
+    with nvidia.SETUPS["sm90"]() as device:
+        setattr(sys.modules["flashinfer.gdn_decode"], name, vendor_call(real))
+        assert delta_routes("cuda", DELTA)[1]["flashinfer.DecodeDeltaRule"] == RowKind.DECODE
+    assert device.calls[name]

@@ -12,8 +12,11 @@ from polyport.errors import BindingError, DeviceError
 from polyport.ops import Attention, PagedAttention
 from polyport.registry.discovery import find_backends, open_platform
 from polyport.registry.kernel import Candidate
+from polyport.state import StateFormat
+from standins import rocm
 from standins.rocm import DEVICE, SETUPS, emulate_rocm
-from support.routes import DENSE, PAGED, SLOPES, assert_every_kernel_conforms, bind_run, options_of
+from support.model_suite import ModelSuite
+from support.routes import DELTA, DENSE, PAGED, SLOPES, assert_every_kernel_conforms, bind_run, delta_routes, options_of
 from support.vendor_checks import assert_llama_matches
 
 DECODER = {"unified_attention", "rotary_embedding_fwd", "reshape_and_cache_flash", "rms_norm", "rmsnorm2d_fwd_with_add"}
@@ -108,3 +111,17 @@ def test_a_broken_device_is_reported():
         open_platform(DEVICE)
     with emulate_rocm("gfx942", is_available=lambda: False), pytest.raises(DeviceError, match="HIP_VISIBLE_DEVICES"):
         open_platform(DEVICE)
+
+
+class TestModels(ModelSuite):
+    vendor, setup = rocm, "gfx942"
+    attention = (("aiter", "NHD"),)
+    delta_rule = DELTA_RULE
+
+
+def test_the_delta_rule_verifies_drafts_too():
+    with SETUPS["gfx950"]():
+        assert delta_routes(DEVICE, replace(DELTA, value_dim=64)) == (
+            StateFormat("VK", torch.float32),
+            {"aiter.RecurrentDeltaRule": RowKind.DECODE | RowKind.VERIFY, "aiter.PromptDeltaRule": RowKind.PROMPT},
+        )

@@ -5,13 +5,27 @@ from dataclasses import replace
 import pytest
 import torch
 
+from polyport.batch import RowKind
 from polyport.errors import BindingError, DeviceError
 from polyport.ops import Attention, PagedAttention
 from polyport.registry.discovery import find_backends, open_platform
+from polyport.state import StateFormat
 from polyport_platforms import xpu
 from polyport_platforms.accelerator import Accelerator
+from standins import xpu as xpu_standins
 from standins.xpu import DEVICE, attention_module, emulate_xpu
-from support.routes import DENSE, PAGED, SLOPES, assert_every_kernel_conforms, bind_run, options_of, serving
+from support.model_suite import ModelSuite
+from support.routes import (
+    DELTA,
+    DENSE,
+    PAGED,
+    SLOPES,
+    assert_every_kernel_conforms,
+    bind_run,
+    delta_routes,
+    options_of,
+    serving,
+)
 from support.vendor_checks import assert_llama_matches
 
 FUNCTIONS = {"flash_attn_varlen_func", "rotary_embedding", "reshape_and_cache_flash", "rms_norm"}
@@ -80,3 +94,21 @@ def test_only_a_discrete_intel_card_counts_as_hardware(tmp_path, monkeypatch, ad
     monkeypatch.setattr(xpu, "_RENDER_NODES", tmp_path)
     monkeypatch.setattr(Accelerator, "has_hardware", classmethod(lambda cls: True))
     assert xpu.XpuPlatform.has_hardware() == announced
+
+
+class TestModels(ModelSuite):
+    vendor, setup = xpu_standins, "Intel GPU"
+    attention = (("xpu", "NHD"),)
+    delta_rule = frozenset({"gated_delta_rule_non_spec"})
+
+
+def test_the_delta_rule_takes_unequal_heads_and_leaves_drafts():
+    with emulate_xpu():
+        assert delta_routes(DEVICE, replace(DELTA, value_dim=64)) == (
+            StateFormat("VK", torch.float32),
+            {
+                "xpu.DecodeDeltaRule": RowKind.DECODE,
+                "xpu.PromptDeltaRule": RowKind.PROMPT,
+                "reference.DeltaRule": RowKind.VERIFY,
+            },
+        )

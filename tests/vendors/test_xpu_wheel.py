@@ -44,12 +44,13 @@ def test_attention_signature(source):
     assert_stands_in_for(xpu.attention_module()["flash_attn_varlen_func"], source, "flash_attn_varlen_func")
 
 
-@pytest.mark.parametrize("standin", [xpu.rotary_embedding, xpu.reshape_and_cache_flash, xpu.rms_norm])
-def test_operator_schemas(package, standin):
-    binary = package.read("vllm_xpu_kernels/_C.abi3.so")
-    [text] = re.findall(rb"\0(%b\(Tensor[^\0]*)" % standin.__name__.encode(), binary)
-    names = [each.name for each in torch._C.parse_schema(text.decode()).arguments]
-    assert names == list(inspect.signature(standin).parameters)
+@pytest.mark.parametrize("namespace", xpu.OPERATORS)
+def test_operator_schemas(package, namespace):
+    binary = package.read(f"vllm_xpu_kernels/{namespace.removesuffix('_cache_ops')}.abi3.so")
+    for standin in xpu.OPERATORS[namespace]:
+        [text] = re.findall(rb"\0(%b\(Tensor[^\0]*)" % standin.__name__.encode(), binary)
+        names = [each.name for each in torch._C.parse_schema(text.decode()).arguments]
+        assert names == list(inspect.signature(standin).parameters)
 
 
 def test_intels_own_attention_agrees_with_ours(interface):

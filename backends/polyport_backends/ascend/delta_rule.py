@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from importlib import import_module
 from itertools import pairwise
 from pkgutil import resolve_name
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from polyport.registry.kernel import Limits, Ops, unless_in
 from polyport_backends.ascend.kernel import AscendKernel
 from polyport_backends.delta_rule import ChunkedDeltaRule, InPlaceDeltaRule, LibraryDeltaRule, real_query_lens
 from polyport_backends.varlen import starts_of
-from polyport_platforms.npu import Chip
+from polyport_platforms.npu import Chip, NpuPlatform
 
 _STATE_DTYPES = {Chip.A2: torch.bfloat16, Chip.A3: torch.bfloat16, Chip.A5: torch.float32, Chip.P310: torch.float16}
 _MOST_ROWS = 8
@@ -96,13 +96,15 @@ class ChunkDeltaRule(_DeltaRule, ChunkedDeltaRule):
 
     @classmethod
     def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
-        yield from list(super().objections(ops, platform)) or cls._unless_strong_decay_works(ops[0], platform)
+        yield from super().objections(ops, platform)
+        if cast(NpuPlatform, platform).chip in cls.chips and ops[0].dtype in cls.limits["dtype"]:
+            yield from cls._unless_strong_decay_works(platform)
 
     @classmethod
-    def _unless_strong_decay_works(cls, op: DeltaRule, platform: Platform) -> Iterator[str]:
+    def _unless_strong_decay_works(cls, platform: Platform) -> Iterator[str]:
         """Huawei documents that it may overflow, yet its own engine relies on it. So the installed CANN is asked."""
 
-        def full(value: float, *shape: int, dtype: torch.dtype = op.dtype) -> Tensor:
+        def full(value: float, *shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
             return torch.full(shape, value, dtype=dtype, device=platform.device)
 
         size = 128
@@ -110,7 +112,7 @@ class ChunkDeltaRule(_DeltaRule, ChunkedDeltaRule):
             out, _ = resolve_name(cls.operator_name)(
                 *[full(size**-0.5, size, 1, size)] * 3,
                 beta=full(0.5, size, 1),
-                initial_state=full(0, 1, 1, size, size, dtype=op.state_dtype),
+                initial_state=full(0, 1, 1, size, size),
                 actual_seq_lengths=full(size, 1, dtype=torch.int32),
                 scale=1.0,
                 g=full(_STRONG_DECAY, size, 1, dtype=torch.float32),
