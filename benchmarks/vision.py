@@ -89,7 +89,8 @@ def main() -> None:
     parser.add_argument("--shape", metavar="FOLDER")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--sizes", nargs="+", default=["1280x960"], metavar="WIDTHxHEIGHT")
-    parser.add_argument("--peer-dtypes", nargs="*", default=["bfloat16", "float32"], help="The faster one counts.")
+    parser.add_argument("--peer-dtypes", nargs="*", default=["bfloat16", "float32"], help="The fastest peer counts.")
+    parser.add_argument("--peer-processors", nargs="+", default=["pil"], choices=["pil", "torchvision"])
     parser.add_argument("--warm-ups", type=int, default=1)
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--no-breakdown", action="store_true")
@@ -97,7 +98,8 @@ def main() -> None:
     name = asked.shape or asked.model
     weights = "dummy" if asked.shape else "auto"
     llm = LLM(name, device=asked.device, dtype="bfloat16", load_format=weights, max_num_seqs=1)
-    processor, peers = AutoProcessor.from_pretrained(name), {}
+    processors = {kind: AutoProcessor.from_pretrained(name, backend=kind) for kind in asked.peer_processors}
+    peers = {}
     for dtype in asked.peer_dtypes:
         options = {"dtype": getattr(torch, dtype), "attn_implementation": "sdpa"}
         if asked.shape:
@@ -106,15 +108,20 @@ def main() -> None:
         else:
             model = AutoModelForImageTextToText.from_pretrained(name, **options)
         peers[dtype] = model.to(llm.platform.device).eval()
-    print(llm.platform.describe()["chip"], "against", type(processor.image_processor).__name__)
+    print(
+        llm.platform.describe()["chip"],
+        "against",
+        *(type(each.image_processor).__name__ for each in processors.values()),
+    )
     for size in asked.sizes:
         measure = partial(report, size=tuple(map(int, size.split("x"))), warm_ups=asked.warm_ups, runs=asked.runs)
         own = measure(f"{size} polyport", partial(ours, llm))["total"]
         if not asked.no_breakdown:
             measure(f"{size} polyport's parts", partial(our_parts, llm), warm_ups=0)
         others = [
-            measure(f"{size} transformers {dtype}", partial(theirs, model, processor))["total"]
+            measure(f"{size} transformers {dtype} {kind}", partial(theirs, model, processor))["total"]
             for dtype, model in peers.items()
+            for kind, processor in processors.items()
         ]
         if others:
             print(f"{size}: {min(others) / own:.2f}x sooner")

@@ -157,4 +157,6 @@ def test_emulated(checkpoints, family, device, setup, tower_replays):
             results = [llm.generate(with_images(*request), greedy(max_tokens=3))[0] for request in requests]
     for request, result in zip(requests, results, strict=True):
         assert_logprobs_match(checkpoint.seeing(*request), result, 0.08)
-    print(device, family, tower_replays)
+    # Elsewhere the tower needs a kernel that no graph can hold: a vendor's, or the reference in Triton's place.
+    recorded = {"cuda", "xpu", "musa", "iluvatar"} if family == "idefics3-128" else {"xpu"}
+    assert device not in recorded or set(tower_replays) == {128, 256}

@@ -4,7 +4,7 @@ import base64
 import io
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +52,9 @@ def decode(image: Image.Image) -> Image.Image:
     """What is transparent becomes white. An RGB image that needs nothing is returned itself."""
     with _reporting_damage():
         image.load()
-        turn = _UPRIGHTING.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        turn = None
+        with suppress(Exception):  # damaged tags do not spoil the pixels
+            turn = _UPRIGHTING.get(image.getexif().get(ExifTags.Base.Orientation, 1))
         if image.mode.startswith("I"):  # 16 bits, which `convert` would clip
             values = np.asarray(image).clip(0, 65535)
             clear = values == image.info.get("transparency", -1)

@@ -1,6 +1,7 @@
 """Pillow's work on a large image, cut into strips for several threads. The results are Pillow's own, to the bit."""
 
 import hashlib
+import math
 import os
 import random
 from collections.abc import Callable, Iterable, Sequence
@@ -17,10 +18,11 @@ Size = tuple[int, int]
 
 _THREADS = min(os.cpu_count() or 1, 16)
 _STRIP_PIXELS = 2**17
+_MOST_WHOLE_STRIPS = 8
 
 
 def resize(image: Image.Image, size: Size, resample: Image.Resampling) -> Image.Image:
-    """Pillow scales one axis and then the other, and rounds in between. So each pass can be cut along the other."""
+    """Pillow scales one axis and then the other, and rounds in between, so the two passes can be made apart."""
     if image.height > 100 * image.width or resample is Image.Resampling.NEAREST:  # its versions differ on these
         return image.resize(size, resample)
     lost_width, lost_height = image.width - size[0], image.height - size[1]
@@ -56,19 +58,30 @@ def digest_pixels(image: Image.Image) -> bytes:
 
 
 def _scale_axis(image: Image.Image, axis: int, length: int, resample: Image.Resampling) -> Image.Image:
-    across = image.size[1 - axis]
+    """Pillow holds the GIL while it works out the filter's weights, which are as many as the axis is long.
 
-    def along(scaled: int, other: int) -> Size:
+    So it is best to cut that axis itself. That changes no weight if the scale is a binary fraction, with no rounding.
+    """
+    before, across = image.size[axis], image.size[1 - axis]
+
+    def size(scaled: Any, other: int) -> Size:
         return (other, scaled) if axis else (scaled, other)
 
-    result = Image.new(image.mode, along(length, across), None)
+    def scale_part(start: int, stop: int) -> None:
+        box = *size(start * before / length, 0), *size(stop * before / length, across)
+        result.paste(image.resize(size(stop - start, across), resample, box), size(start, 0))
 
-    def scale(start: int, stop: int) -> None:
-        strip = image.crop((*along(0, start), *along(image.size[axis], stop)))
-        result.paste(strip.resize(along(length, stop - start), resample), along(0, start))
+    def scale_strip(start: int, stop: int) -> None:
+        strip = image.crop((*size(0, start), *size(before, stop)))
+        result.paste(strip.resize(size(length, stop - start), resample), size(0, start))
 
-    # Each strip works the filter's weights out again, so there are no more of them than threads.
-    _each(scale, _strips(across, min(across * max(length, image.size[axis]) // _STRIP_PIXELS, _THREADS)))
+    result = Image.new(image.mode, size(length, across), None)
+    count = min(across * max(length, before) // _STRIP_PIXELS, _THREADS)
+    denominator = length // math.gcd(length, before)
+    if denominator.bit_count() == 1 and before * denominator < 2**24:  # a box is float32
+        _each(scale_part, _strips(length, count))
+    else:
+        _each(scale_strip, _strips(across, min(count, _MOST_WHOLE_STRIPS)))
     return result
 
 
