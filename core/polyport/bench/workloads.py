@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import statistics
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from polyport.errors import RequestError
@@ -27,6 +27,22 @@ class Workload:
     temperature: float = 0.0
     prefix: int = 0
     """Tokens that all prompts begin with, cached beforehand."""
+    schema: dict[str, Any] | None = None
+
+
+_RECORD = {
+    "name": {"type": "string", "pattern": "^[A-Za-z ]{1,20}$"},
+    "age": {"type": "integer", "minimum": 0, "maximum": 120},
+    "role": {"enum": ["owner", "member", "guest"]},
+    "active": {"type": "boolean"},
+    "note": {"type": "string", "maxLength": 60},
+}
+_RECORDS = {
+    "type": "array",
+    "items": {"type": "object", "properties": _RECORD, "required": list(_RECORD), "additionalProperties": False},
+    "minItems": 100,
+}
+"""Too long for an answer to finish. Its strings are bounded, since random weights would never close one."""
 
 
 WORKLOADS = {
@@ -40,6 +56,7 @@ WORKLOADS = {
     "prefill-512": Workload(1, (512, 512), (1, 1), "prompt tokens/s"),
     "batch-16": Workload(16, (128, 128), (64, 64), "tokens/s"),
 }
+WORKLOADS |= {f"{name}-json": replace(WORKLOADS[name], schema=_RECORDS) for name in ("single", "offline")}
 _WARM_UP_TOKENS = 8
 
 
@@ -63,7 +80,8 @@ def _seconds(llm: LLM, workload: Workload, sizes: list[tuple[int, int]]) -> floa
     if prefix:
         llm.generate({"prompt_token_ids": prefix}, SamplingParams(max_tokens=1), use_tqdm=False)
     prompts = [{"prompt_token_ids": prefix + tokens(prompt)} for prompt, _ in sizes]
-    sampling: dict[str, Any] = {"top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "ignore_eos": True}
+    sampling: dict[str, Any] = {"top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
+    sampling |= {"structured_outputs": {"json": workload.schema}} if workload.schema else {"ignore_eos": True}
     params = [SamplingParams(temperature=workload.temperature, max_tokens=answer, **sampling) for _, answer in sizes]
     start = time.perf_counter()
     results = llm.generate(prompts, params, use_tqdm=False)

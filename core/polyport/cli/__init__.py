@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from polyport.cli import bench, chat, conformance, generate, inspection
+from polyport.cli import bench, chat, conformance, generate, inspection, serve
 from polyport.cli.terminal import printable
 from polyport.errors import PolyportError
 
@@ -17,6 +17,7 @@ app = typer.Typer(
 for command in (
     chat.chat,
     generate.generate,
+    serve.serve,
     inspection.devices,
     inspection.explain,
     conformance.conformance,

@@ -1,8 +1,8 @@
-"""Flags made from the fields of `EngineOptions` and `SamplingParams`, so that each is declared once."""
+"""Flags from the fields of `EngineOptions`, `SamplingParams` and `ServerOptions`, so that each is declared once."""
 
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import Field, fields
 from functools import wraps
 from types import UnionType
@@ -13,18 +13,24 @@ import typer
 from polyport.errors import OptionError
 from polyport.options import EngineOptions
 from polyport.sampling_params import SamplingParams
+from polyport.serving.options import ServerOptions
 
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.", show_default=False)]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Flags = dict[str, Any]
 
-_GROUPS: dict[str, Any] = {"engine": EngineOptions, "sampling": SamplingParams}
-_REPEATED = {"stop": list[str], "stop_token_ids": list[int]}
+_GROUPS: dict[str, Any] = {"engine": EngineOptions, "sampling": SamplingParams, "server": ServerOptions}
+_REPEATED = {
+    "stop": list[str],
+    "stop_token_ids": list[int],
+    "served_model_name": list[str],
+    "allowed_media_domains": list[str],
+}
 _JSON = ("logit_bias", "speculative_config", "structured_outputs")
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """A parameter named `engine` or `sampling` becomes that group's flags, and receives those that were given.
+    """A parameter named `engine`, `sampling` or `server` becomes that group's flags, and gets those that were given.
 
     The groups share `--seed`.
     """
@@ -43,6 +49,17 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     run.__signature__ = signature.replace(parameters=[*own, *added.values()])  # type: ignore[attr-defined]
     run.__annotations__ = {each.name: each.annotation for each in (*own, *added.values())}
     return run
+
+
+def as_arguments(given: Flags) -> Iterator[str]:
+    """The flags again, for another command."""
+    for name, value in given.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            yield f"--{flag}" if value else f"--no-{flag}"
+        else:
+            listed = value if name in _REPEATED else [json.dumps(value) if name in _JSON else value]
+            yield from (f"--{flag}={each}" for each in listed)
 
 
 def _parameter(declared: Field[Any], group: str) -> inspect.Parameter:

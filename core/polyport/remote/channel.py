@@ -2,23 +2,33 @@
 
 import pickle
 import socket
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from polyport.errors import PolyportError
 from polyport.results import TokenLogprobs
 
 _HEADER = 8
-_READ_SIZE = 2**18
+_READ_SIZE = 2**16
 
 
 class Channel:
     def __init__(self, end: socket.socket) -> None:
         self.end = end
-        self._unread = bytearray()
+        self._unread, self._unsent = bytearray(), bytearray()
 
     def send(self, message: Any) -> None:
-        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        self.end.sendall(len(data).to_bytes(_HEADER) + data)
+        """Waits until the socket has taken all of it."""
+        self.end.sendall(_framed(message))
+
+    def queue(self, message: Any) -> None:
+        self._unsent += _framed(message)
+
+    def flush(self) -> bool:
+        """Send what the socket takes without waiting. Returns whether that was all."""
+        with suppress(BlockingIOError):
+            del self._unsent[: self.end.send(self._unsent, socket.MSG_DONTWAIT)]
+        return not self._unsent
 
     def receive(self) -> list[Any]:
         """The messages that one read completes. Raises EOFError once the other process has gone."""
@@ -30,6 +40,11 @@ class Channel:
             messages.append(pickle.loads(unread[_HEADER:size]))
             del unread[:size]
         return messages
+
+
+def _framed(message: Any) -> bytes:
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return len(data).to_bytes(_HEADER) + data
 
 
 class Ready(NamedTuple):

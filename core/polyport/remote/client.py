@@ -6,7 +6,6 @@ import signal
 import socket
 import subprocess
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import count
 from typing import Any
@@ -21,20 +20,18 @@ _SECONDS_TO_EXIT = 10
 
 class EngineClient:
     def __init__(self, model: str, options: dict[str, Any]) -> None:
-        # A pair for each direction: an event loop makes the socket that it reads non-blocking.
         (orders, inward), (reports, outward) = socket.socketpair(), socket.socketpair()
         with inward, outward:
             self.process = start_python("polyport.remote.process", "main", inward.fileno(), outward.fileno())
         self._orders, self._reports = Channel(orders), Channel(reports)
-        self._sender = ThreadPoolExecutor(1, "polyport-orders")
-        """Images can fill the socket, which must not hold up the loop."""
+        self._is_backed_up = False
         self._loop: asyncio.AbstractEventLoop | None = None
         self._jobs: dict[int, Job] = {}
         self._numbers = count()
         self.generated_tokens = 0
         self.failure: EngineError | None = None
         self.on_failure: Callable[[], object] = lambda: None
-        self._order(model, options)
+        self._orders.send((model, options))
 
     def wait_until_ready(self) -> Ready:
         messages: list[Any] = []
@@ -56,6 +53,7 @@ class EngineClient:
             self._stop_listening()
             self._loop = loop
             loop.add_reader(self._reports.end, self._receive)
+            self._flush()
 
     def start(self, job: Job) -> None:
         self.listen()
@@ -83,14 +81,26 @@ class EngineClient:
         except subprocess.TimeoutExpired:
             os.killpg(self.process.pid, signal.SIGKILL)
             code = self.process.wait()
-        self._sender.shutdown(cancel_futures=True)
         self._orders.end.close()
         self._reports.end.close()
-        return f"{signal.strsignal(-code)}" if code < 0 else f"exit status {code}"
+        return str(signal.strsignal(-code)) if code < 0 else f"exit status {code}"
 
     def _order(self, *order: Any) -> None:
         if not self.failure:
-            self._sender.submit(self._orders.send, order)
+            self._orders.queue(order)
+            self._flush()
+
+    def _flush(self) -> None:
+        """Images can fill the socket. The loop then sends the rest as it drains."""
+        is_backed_up = False
+        with suppress(ConnectionError):  # the reader will report it
+            is_backed_up = not self._orders.flush()
+        if is_backed_up != self._is_backed_up and self._loop and not self._loop.is_closed():
+            self._is_backed_up = is_backed_up
+            if is_backed_up:
+                self._loop.add_writer(self._orders.end, self._flush)
+            else:
+                self._loop.remove_writer(self._orders.end)
 
     def _receive(self) -> None:
         try:
@@ -126,4 +136,5 @@ class EngineClient:
     def _stop_listening(self) -> None:
         if self._loop and not self._loop.is_closed():
             self._loop.remove_reader(self._reports.end)
-        self._loop = None
+            self._loop.remove_writer(self._orders.end)
+        self._loop, self._is_backed_up = None, False

@@ -60,6 +60,11 @@ class Job:
             self._changed.set()
         return taken
 
+    def prompt_usage(self) -> tuple[int, int]:
+        """The prompts' tokens, and those among them that were cached."""
+        results = self.results
+        return sum([len(each.prompt_token_ids) for each in results]), sum([each.num_cached_tokens for each in results])
+
     def end(self, error: PolyportError | None) -> None:
         for answer in self.answers:
             if not answer.output.finish_reason:

@@ -16,8 +16,10 @@ from polyport.registry.report import report
 from polyport.remote.channel import Channel, Details, Failed, Progress, Ready, Update
 from polyport.sampling_params import SamplingParams
 
-_REPORT_INTERVAL = 0.01
+_REPORT_INTERVAL = 0.005
 """Seconds. Faster steps are reported together, except for an answer's first and last tokens."""
+_SHARED_CORES_INTERVAL = 0.05
+"""The same where the model runs on the cores that also serve HTTP, so that each report is paid for in tokens."""
 _PREPARING_THREADS = 4
 
 
@@ -31,7 +33,7 @@ class Worker:
         """Each one's unfinished answers, by index. It is empty while the job is being prepared."""
         self._places: dict[Answer, tuple[int, int]] = {}
         self._unreported: dict[Answer, None] = {}
-        self._due = 0.0
+        self._due, self._interval = 0.0, _REPORT_INTERVAL if llm.platform.is_accelerator else _SHARED_CORES_INTERVAL
         self._warm_up()
 
     def run(self) -> None:
@@ -98,7 +100,7 @@ class Worker:
     def _report(self, advanced: list[Answer]) -> None:
         self._unreported.update(dict.fromkeys(advanced))
         if (now := time.monotonic()) >= self._due or self._engine.is_idle:
-            answers, self._due = list(self._unreported), now + _REPORT_INTERVAL
+            answers, self._due = list(self._unreported), now + self._interval
         elif not (answers := [answer for answer in dict.fromkeys(advanced) if _is_at_an_end(answer)]):
             return
         self._reports.send(Progress(list(map(self._update, answers)), self._engine.statistics()))
