@@ -30,20 +30,20 @@ class Workload:
     schema: dict[str, Any] | None = None
 
 
-_RECORD = {
-    "name": {"type": "string", "pattern": "^[A-Za-z ]{1,20}$"},
-    "age": {"type": "integer", "minimum": 0, "maximum": 120},
-    "role": {"enum": ["owner", "member", "guest"]},
-    "active": {"type": "boolean"},
-    "note": {"type": "string", "maxLength": 60},
-}
-_RECORDS = {
-    "type": "array",
-    "items": {"type": "object", "properties": _RECORD, "required": list(_RECORD), "additionalProperties": False},
-    "minItems": 100,
-}
-"""Too long for an answer to finish. Its strings are bounded, since random weights would never close one."""
+def _object(**properties: Any) -> dict[str, Any]:
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
+
+_PERSON = _object(
+    age={"type": "integer", "minimum": 0, "maximum": 120},
+    role={"enum": ["owner", "member", "guest"]},
+    active={"type": "boolean"},
+)
+_SCHEMA = _object(
+    people={"type": "array", "items": _PERSON, "minItems": 10, "maxItems": 10},
+    notes={"type": "array", "items": {"type": "string"}, "minItems": 1000},
+)
+"""Too long for an answer to finish. The free text comes last, since random weights seldom close a string."""
 
 WORKLOADS = {
     "single": Workload(1, (128, 128), (256, 256)),
@@ -56,7 +56,7 @@ WORKLOADS = {
     "prefill-512": Workload(1, (512, 512), (1, 1), "prompt tokens/s"),
     "batch-16": Workload(16, (128, 128), (64, 64), "tokens/s"),
 }
-WORKLOADS |= {f"{name}-json": replace(WORKLOADS[name], schema=_RECORDS) for name in ("single", "offline")}
+WORKLOADS |= {f"{name}-json": replace(WORKLOADS[name], schema=_SCHEMA) for name in ("single", "offline")}
 _WARM_UP_TOKENS = 8
 
 
