@@ -4,7 +4,7 @@ import pytest
 
 from polyport.options import dtype_name
 from polyport.registry.discovery import find_backends, open_platform
-from support.vendor_checks import WIDE_FAMILIES, assert_drafts_match, assert_llama_matches
+from support.vendor_checks import VISION_FAMILIES, WIDE_FAMILIES, assert_drafts_match, assert_llama_matches, assert_sees
 
 SMALL_CACHE = {"kv_cache_memory_bytes": 2**26}
 
@@ -32,6 +32,11 @@ def test_llama(checkpoints, device, backend):
 @pytest.mark.parametrize("family", WIDE_FAMILIES)
 def test_family(checkpoints, device, family):
     assert_llama_matches(checkpoints, device, family=family, **SMALL_CACHE)
+
+
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_vision(checkpoints, device, family):
+    assert_sees(checkpoints, device, family, **SMALL_CACHE)
 
 
 def test_delta_net_with_drafts(checkpoints, device):

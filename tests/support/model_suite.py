@@ -11,9 +11,11 @@ from support.emulation import references_as_launches
 from support.tiny_models import as_prompts, random_tokens
 from support.vendor_checks import (
     NGRAM,
+    VISION_FAMILIES,
     WIDE_FAMILIES,
     assert_drafts_match,
     assert_results_match,
+    assert_sees,
     generate_awkwardly,
     generate_with_drafts,
     greedy,
@@ -70,6 +72,12 @@ class ModelSuite:
         assert device.replays
         assert not is_dense_hybrid or self.delta_rule <= set(device.calls)
         assert_results_match(checkpoints, family, results, dtype)
+
+    @pytest.mark.parametrize("family", VISION_FAMILIES)
+    def test_vision(self, checkpoints, emulated, family, monkeypatch):
+        monkeypatch.setattr("polyport.vision.patch_tower._REPLAY_ROWS", (256,))  # larger ones take long to emulate
+        with emulated(), references_as_launches():
+            assert_sees(checkpoints, self.vendor.DEVICE, family)
 
     def test_mtp_and_scripted_drafts(self, checkpoints, emulated):
         checkpoints.folder("qwen3.5-128")

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from copy import deepcopy
+from itertools import chain
 
 import torch
 
@@ -12,9 +13,11 @@ from polyport.engine.drafts import Drafter
 from polyport.registry.discovery import find_backends, open_platform
 from support.drafts import Scripted, at_random
 from support.tiny_models import FAMILIES, as_prompts, assert_logprobs_match, expected_logprobs, random_tokens
+from support.tiny_vision import IMAGE_ID, noise, vision_checkpoint, with_images
 
 TOLERANCES = {"float32": 2e-4, "float16": 0.08, "bfloat16": 0.35}
 WIDE_FAMILIES = [f"{name}-128" for name in FAMILIES]
+VISION_FAMILIES = ["idefics3-128", "qwen3.5-128"]
 NGRAM, MTP = ({"method": method, "num_speculative_tokens": 3} for method in ("ngram", "mtp"))
 
 
@@ -116,6 +119,20 @@ def assert_drafts_match(checkpoints, device, family, dtype="float16", **options)
             assert logits.max() - logits[draft] < TOLERANCES[dtype]
             if draft != logits.argmax():  # a near tie, after which the two guess from different tokens
                 break
+
+
+def assert_sees(checkpoints, device, family, **options):
+    """Two images split across chunks beside a prompt of text, and then a prefix hit on the images."""
+    checkpoint, images = vision_checkpoint(checkpoints, family), [noise(70, 41, 1), noise(25, 40, 2)]
+    start = f"First (<image>), {'and ' * 25}then (<image>): which of the two is "
+    batches = [(f"{start}larger?", images), ("No image.", [])], [(f"{start}brighter?", images)]
+    params = greedy(4, logit_bias={IMAGE_ID: -100})  # or transformers would look for one more image
+    options |= {"device": device, "dtype": "float16", "max_num_batched_tokens": 100, "max_num_seqs": 2}
+    with LLM(checkpoint.folder, **options) as llm:
+        results = [result for each in batches for result in llm.generate([with_images(*x) for x in each], params)]
+    assert results[-1].num_cached_tokens >= 128
+    for request, result in zip(chain(*batches), results, strict=True):
+        assert_logprobs_match(checkpoint.seeing(*request), result, TOLERANCES["float16"])
 
 
 def assert_llama_matches(checkpoints, device, backend=None, dtype="float16", family="llama-128", **options):
