@@ -1,11 +1,12 @@
 """Vision models through the whole engine, against transformers."""
 
+import asyncio
 import importlib
 
 import pytest
 from PIL import Image
 
-from polyport import LLM, SamplingParams
+from polyport import LLM, AsyncLLM, SamplingParams
 from polyport.recording import Recording
 from polyport.vision.patch_tower import PatchTower
 from support.platforms import HAS_GPU, HostPlatform, triton_platform
@@ -94,6 +95,15 @@ def test_a_red_image_and_then_a_blue_one_of_the_same_size(checkpoints, family):
     assert second.num_cached_tokens <= second.prompt_token_ids.index(IMAGE_ID) < again.num_cached_tokens
 
 
+def test_pictures_reach_an_engine_in_another_process(checkpoints):
+    async def answer(llm):
+        return [result async for result in llm.generate(with_images(*REQUESTS[0]), greedy())][-1]
+
+    checkpoint = vision_checkpoint(checkpoints, "qwen3.5")
+    with AsyncLLM(checkpoint.folder, device="cpu") as llm:
+        assert_logprobs_match(checkpoint.seeing(*REQUESTS[0]), asyncio.run(answer(llm)), 3e-4)
+
+
 def test_salts_share_no_embeddings(checkpoints, encoded_pictures):
     with LLM(vision_checkpoint(checkpoints).folder, device="cpu") as llm:
         for salt in "aba":
@@ -130,7 +140,7 @@ def test_passes_are_bounded(checkpoints, family, monkeypatch):
 def test_gpu(checkpoints, family, tower_replays):
     """In Triton's interpreter, where there is no GPU."""
     checkpoint = vision_checkpoint(checkpoints, family)
-    options = {"max_num_batched_tokens": 64, "max_num_seqs": 4, "gpu_memory_utilization": 0.5}
+    options = {"max_num_batched_tokens": 64, "max_num_seqs": 4}
     with LLM(checkpoint.folder, device=triton_platform(), **options) as llm:
         for requests in (
             [REQUESTS, REQUESTS[::-1]] if HAS_GPU else [[("(<image>) or (<image>)", [noise(30, 9), SMALL])]]
