@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageTextToText, AutoProcessor
 
 from polyport import LLM, SamplingParams
 from polyport.vision.patch_tower import PatchTower
@@ -90,7 +90,7 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--sizes", nargs="+", default=["1280x960"], metavar="WIDTHxHEIGHT")
     parser.add_argument("--peer-dtypes", nargs="*", default=["bfloat16", "float32"], help="The fastest peer counts.")
-    parser.add_argument("--peer-processors", nargs="+", default=["pil"], choices=["pil", "torchvision"])
+    parser.add_argument("--peer-processors", nargs="+", default=["auto"], choices=["auto", "pil", "torchvision"])
     parser.add_argument("--warm-ups", type=int, default=1)
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--no-breakdown", action="store_true")
@@ -98,7 +98,9 @@ def main() -> None:
     name = asked.shape or asked.model
     weights = "dummy" if asked.shape else "auto"
     llm = LLM(name, device=asked.device, dtype="bfloat16", load_format=weights, max_num_seqs=1)
-    processors = {kind: AutoProcessor.from_pretrained(name, backend=kind) for kind in asked.peer_processors}
+    processors = {kind: AutoProcessor.from_pretrained(name) for kind in asked.peer_processors}
+    for kind in processors.keys() - {"auto"}:
+        processors[kind].image_processor = AutoImageProcessor.from_pretrained(name, backend=kind)
     peers = {}
     for dtype in asked.peer_dtypes:
         options = {"dtype": getattr(torch, dtype), "attn_implementation": "sdpa"}
