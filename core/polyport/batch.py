@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
+    from polyport.adapters import AdapterRows
     from polyport.recording import Recording
     from polyport.registry.kernel import Kernel, Steps
     from polyport.state import StateSlots
@@ -60,9 +61,10 @@ class Batch:
     slots: Tensor
     """int64 [rows]: page * page_size + offset, where each row's K and V go. -1 is never written."""
     output_rows: Tensor | None = None
-    """int64: the rows that need logits, or None for all of them."""
+    """int64, ascending: the rows that need logits, or None for all of them."""
     host_output_rows: np.ndarray | None = None
     states: StateSlots = None  # type: ignore[assignment]  # only recurrent ops read it, and they always have one
+    adapters: AdapterRows = None  # type: ignore[assignment]  # the same, for LoRA
     image_embeddings: tuple[Tensor, Tensor] | None = None
     """bool [rows, 1], set where a token stands for part of an image; and [rows, width], with those rows' values."""
     is_selection: bool = False
@@ -171,7 +173,7 @@ class Batch:
         token_ids, positions, slots = (x.index_select(-1, picked) for x in (self.token_ids, self.positions, self.slots))
         return Batch(
             kinds, starts, contexts, on_device[0], on_device[1], page_table, token_ids, positions, slots,
-            is_selection=True, recording=self.recording,
+            adapters=self.adapters and self.adapters.of(len(rows)), is_selection=True, recording=self.recording,
         )  # fmt: skip
 
     def part(self, first: int, stop: int) -> Batch:

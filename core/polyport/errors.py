@@ -13,6 +13,10 @@ class RequestError(PolyportError, ValueError):
     """A prompt or its sampling parameters are invalid."""
 
 
+class AdapterError(RequestError):
+    """A LoRA adapter is missing or damaged, does not fit the model, or is of an unsupported kind."""
+
+
 class CheckpointError(PolyportError):
     """A model's files are missing, damaged or of an unsupported kind."""
 

@@ -2,6 +2,9 @@
 
 import os
 from collections.abc import Callable, Sequence
+from copy import copy
+from dataclasses import replace
+from functools import lru_cache
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
@@ -11,13 +14,18 @@ from polyport.checkpoint.files import ModelFiles
 from polyport.checkpoint.generation import read_generation_defaults
 from polyport.checkpoint.tokenizer import read_tokenizer
 from polyport.engine.answer import Answer
-from polyport.errors import CheckpointError, OptionError, RequestError
+from polyport.errors import AdapterError, CheckpointError, OptionError, RequestError
 from polyport.grammars import Grammars, as_lark
 from polyport.layers.model import Model
+from polyport.lora.files import AdapterFiles
+from polyport.lora.modules import vocabulary_of
+from polyport.lora.tokenizers import AdapterTokenizers
 from polyport.options import EngineOptions
 from polyport.prompts import PromptReader, Tokenized
 from polyport.results import RequestOutput
-from polyport.sampling_params import SamplingParams
+from polyport.sampling_params import LoRARequest, SamplingParams
+
+_REMEMBERED_ADAPTERS = 256
 
 
 class Request(NamedTuple):
@@ -31,14 +39,15 @@ class Request(NamedTuple):
     end_ids: frozenset[int]
     lark: str | None
     """The grammar that its answers must follow."""
+    adapter: AdapterFiles | None = None
 
-    def answers(self, tokenizer: Any = None, streaming: bool = False, grammar: Any = None) -> list[Answer]:
+    def answers(self, tokenizer: Any = None, streaming: bool = False, **loaded: Any) -> list[Answer]:
         """They share one result. Without a tokenizer they have no text, and so meet no stop string."""
         prompt, params = self.prompt, self.params
         scores: Any = None if params.prompt_logprobs is None else [None]
         result = RequestOutput(prompt.text, prompt.token_ids, [], prompt_logprobs=scores)
         salt = b"" if prompt.salt is None else blake2b(ascii(prompt.salt).encode()).digest()
-        shared = {"max_len": self.max_len, "end_ids": self.end_ids, "tokenizer": tokenizer, "grammar": grammar}
+        shared = {"max_len": self.max_len, "end_ids": self.end_ids, "tokenizer": tokenizer, **loaded}
         return [Answer(result, prompt, params, key=key, salt=salt, streaming=streaming, **shared) for key in self.keys]
 
 
@@ -54,7 +63,38 @@ class Intake:
         self.grammars = Grammars(tokenizer, self.vocabulary, self.defaults.end_ids)
         self._images = model.image_reader(files, tokenizer)
         self._seeds = np.random.default_rng(None if options.seed is None else options.seed % 2**64)
+        self._options, self._renames, self._token_tables = options, model.renames, model.token_tables
+        self.adapter: AdapterFiles | None = None
+        self._adapted = lru_cache(maxsize=_REMEMBERED_ADAPTERS)(self._adapt)
+        self._tokenizers = AdapterTokenizers(tokenizer, config)
         self.limit_to(model.max_context)
+
+    def for_adapter(self, request: Any) -> "Intake":
+        """The same, with the adapter's tokenizer and vocabulary. It looks at the files, which may have changed."""
+        if request is None:
+            return self
+        if not (
+            isinstance(request, LoRARequest) and isinstance(request.lora_path, str | os.PathLike) and request.lora_path
+        ):
+            raise RequestError(f"an adapter must be a LoRARequest with a path, not {request!r:.80}")
+        if not self._options.enable_lora:
+            raise RequestError("lora_request needs an engine that was started with enable_lora")
+        return self._adapted(AdapterFiles.find(os.fspath(request.lora_path)))
+
+    def _adapt(self, files: AdapterFiles) -> "Intake":
+        own = copy(self)
+        try:
+            files.config()
+            own.vocabulary = vocabulary_of(files.shapes(), self._renames, self._token_tables, self.vocabulary)
+            if (added := own.vocabulary - self.vocabulary) > self._options.lora_extra_vocab_size:
+                raise AdapterError(f"it adds {added} tokens: raise lora_extra_vocab_size")
+            own.adapter, own.tokenizer = files, self._tokenizers.of(files)
+        except AdapterError as error:
+            raise AdapterError(f"cannot use the adapter in {files.folder}: {error}") from None
+        if own.tokenizer is not None and own.tokenizer.eos_token_id is not None:
+            own.defaults = replace(self.defaults, end_ids=self.defaults.end_ids | {own.tokenizer.eos_token_id})
+        own.limit_to(self.max_len)
+        return own
 
     def limit_to(self, max_len: int) -> None:
         """The context is known only once the engine has its memory."""
@@ -78,7 +118,7 @@ class Intake:
         seeds = self._seeds if completed.seed is None else np.random.default_rng(completed.seed % 2**64)
         keys = seeds.integers(2**63, size=completed.n).tolist()
         lark = completed.structured_outputs and as_lark(completed.structured_outputs)
-        return Request(prompt, completed, keys, self.max_len, self.defaults.end_ids, lark)
+        return Request(prompt, completed, keys, self.max_len, self.defaults.end_ids, lark, self.adapter)
 
 
 def model_name(model: Any) -> str:

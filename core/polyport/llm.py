@@ -3,9 +3,9 @@
 import gc
 import os
 import threading
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any, Self
 
 from polyport.checkpoint.files import ModelFiles
@@ -14,9 +14,11 @@ from polyport.engine.engine import Engine
 from polyport.engine.startup import bind_model, start_engine
 from polyport.errors import PolyportError, RequestError
 from polyport.intake import Intake, Request, model_name, read_each
+from polyport.lora.files import AdapterFiles
+from polyport.lora.store import Adapter
 from polyport.options import EngineOptions
 from polyport.progress import progress_bar
-from polyport.prompts import Conversation, Prompt, Tokenized
+from polyport.prompts import Conversation, Prompt, PromptReader, Tokenized
 from polyport.registry.discovery import open_platform
 from polyport.registry.report import explain
 from polyport.results import RequestOutput
@@ -53,7 +55,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. Every prompt is checked before any runs."""
         listed = [prompts] if isinstance(prompts, str | Mapping) or not hasattr(prompts, "__iter__") else list(prompts)
-        return self._complete(read_each(self.prompts.read, listed), sampling_params, lora_request, use_tqdm)
+        return self._complete(PromptReader.read, listed, sampling_params, lora_request, use_tqdm)
 
     def chat(
         self,
@@ -76,17 +78,20 @@ class LLM:
             "continue_final_message": continue_final_message,
             "tools": tools,
         }
-        read = partial(self.prompts.read_chat, variables=chat_template_kwargs, **options)
-        prompts = read_each(read, messages if several else [messages])
-        return self._complete(prompts, sampling_params, lora_request, use_tqdm)
+        read = partial(PromptReader.read_chat, variables=chat_template_kwargs, **options)
+        return self._complete(read, messages if several else [messages], sampling_params, lora_request, use_tqdm)
 
     def stream(
-        self, prompt: Prompt | Tokenized, sampling_params: SamplingParams | None = None
+        self,
+        prompt: Prompt | Tokenized,
+        sampling_params: SamplingParams | None = None,
+        lora_request: LoRARequest | None = None,
     ) -> Generator[RequestOutput]:
         """Yield the same result again as it grows. Closing the iterator aborts the request."""
-        tokenized = prompt if isinstance(prompt, Tokenized) else self.prompts.read(prompt)
-        answers = self._answers(tokenized, self.intake.complete(sampling_params), streaming=True)
-        return self._updates(answers)
+        intake = self.intake.for_adapter(lora_request)
+        tokenized = prompt if isinstance(prompt, Tokenized) else intake.prompts.read(prompt)
+        request = intake.request(tokenized, intake.complete(sampling_params))
+        return self._updates(self.answers(request, intake.tokenizer, streaming=True))
 
     def _updates(self, answers: list[Answer]) -> Generator[RequestOutput]:
         with self._submitted(answers):
@@ -96,16 +101,27 @@ class LLM:
         yield answers[0].request
 
     def results(
-        self, prompts: Sequence[Tokenized], params: Params = None, use_tqdm: bool = True
+        self,
+        prompts: Sequence[Tokenized],
+        params: Params = None,
+        use_tqdm: bool = True,
+        intakes: Sequence[Intake] | None = None,
     ) -> Iterator[RequestOutput]:
-        """Yield each result, in order, as soon as it and all before it have finished."""
+        """Yield each result, in order, as soon as it and all before it have finished.
+
+        For adapters, `intakes` has the one that read each prompt.
+        """
+        intakes = intakes or [self.intake] * len(prompts)
         if isinstance(params, list | tuple):
-            if len(params) != len(prompts):
-                raise RequestError(f"there are {len(prompts)} prompts and {len(params)} sampling parameters")
-            completed = read_each(self.intake.complete, params)
+            pairs = list(zip(intakes, _one_each(params, len(prompts), "sampling parameters"), strict=True))
+            completed = read_each(lambda pair: pair[0].complete(pair[1]), pairs)
         else:
-            completed = [self.intake.complete(params)] * len(prompts)
-        groups = [self._answers(prompt, own) for prompt, own in zip(prompts, completed, strict=True)]
+            completed = list(map(cache(lambda intake: intake.complete(params)), intakes))
+        loaded = cache(self._load)
+        groups = [
+            self.answers(intake.request(prompt, own), intake.tokenizer, load=loaded)
+            for intake, prompt, own in zip(intakes, prompts, completed, strict=True)
+        ]
         return self._in_order(groups, use_tqdm)
 
     def _in_order(self, groups: list[list[Answer]], use_tqdm: bool) -> Iterator[RequestOutput]:
@@ -153,18 +169,38 @@ class LLM:
         return self._engine
 
     def _complete(
-        self, prompts: list[Tokenized], params: Params, adapters: Adapters, use_tqdm: bool
+        self,
+        read: Callable[[PromptReader, Any], Tokenized],
+        items: Sequence[Any],
+        params: Params,
+        adapters: Adapters,
+        use_tqdm: bool,
     ) -> list[RequestOutput]:
-        if any(adapters) if isinstance(adapters, list | tuple) else adapters:
-            raise RequestError("lora_request is not supported by this version")
-        return list(self.results(prompts, params, use_tqdm))
+        listed = (
+            _one_each(adapters, len(items), "adapters")
+            if isinstance(adapters, list | tuple)
+            else [adapters] * len(items)
+        )
+        found = {id(each): each for each in listed}
+        intake_of = {key: self.intake.for_adapter(each) for key, each in found.items()}
+        intakes = [intake_of[id(each)] for each in listed]
+        prompts = read_each(lambda pair: read(pair[0].prompts, pair[1]), list(zip(intakes, items, strict=True)))
+        return list(self.results(prompts, params, use_tqdm, intakes))
 
-    def answers(self, request: Request, tokenizer: Any = None, streaming: bool = False) -> list[Answer]:
+    def answers(
+        self,
+        request: Request,
+        tokenizer: Any = None,
+        streaming: bool = False,
+        load: Callable[[AdapterFiles], Adapter] | None = None,
+    ) -> list[Answer]:
         """Ready for the engine. It can be slow, and any thread may call it while steps run."""
-        return request.answers(tokenizer, streaming, request.lark and self.intake.grammars.compile(request.lark))
+        grammar = request.lark and self.intake.grammars.compile(request.lark)
+        adapter = request.adapter and (load or self._load)(request.adapter)
+        return request.answers(tokenizer, streaming, grammar=grammar, adapter=adapter)
 
-    def _answers(self, prompt: Tokenized, params: SamplingParams, streaming: bool = False) -> list[Answer]:
-        return self.answers(self.intake.request(prompt, params), self.intake.tokenizer, streaming)
+    def _load(self, files: AdapterFiles) -> Adapter:
+        return self.engine.adapter_store.load(files)
 
     @contextmanager
     def _submitted(self, answers: list[Answer]) -> Iterator[None]:
@@ -186,3 +222,9 @@ class LLM:
         if answer.output.finish_reason == "abort":
             raise PolyportError("the request was aborted: another caller's step was interrupted, or the LLM was closed")
         return answer.output.finish_reason is None
+
+
+def _one_each(items: Sequence[Any], count: int, noun: str) -> Sequence[Any]:
+    if len(items) != count:
+        raise RequestError(f"there are {count} prompts and {len(items)} {noun}")
+    return items

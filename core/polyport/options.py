@@ -41,12 +41,14 @@ class EngineOptions:
     speculative_config: dict[str, Any] | None = option(
         None, _MAPPING, 'Verify drafts, as JSON: {"method": "ngram" or "mtp", "num_speculative_tokens": 3}.'
     )
+    enable_lora: bool = option(False, BOOLEAN, "Let requests name LoRA adapters.")
+    max_loras: int = option(8, integer(1, 1024), "The most adapters on the device, and so in one step.")
+    max_lora_rank: int = option(64, integer(1, 1024), "The highest rank of an adapter. Each slot has room for it.")
+    max_cpu_loras: int | None = option(None, integer(1), "The most adapters kept in host memory: 4 for each slot.")
+    lora_extra_vocab_size: int = option(1024, integer(0), "The most tokens that an adapter may add.")
 
     quantization: str | None = option(None, only(None))
     kv_cache_dtype: str = option("auto", only("auto"))
-    enable_lora: bool = option(False, only(False))
-    max_loras: int | None = option(None, only(None))
-    max_lora_rank: int | None = option(None, only(None))
     tensor_parallel_size: int = option(1, only(1))
     pipeline_parallel_size: int = option(1, only(1))
     data_parallel_size: int = option(1, only(1))
@@ -69,7 +71,8 @@ class EngineOptions:
         known = [each.name for each in fields(cls)]
         if unknown := sorted(arguments.keys() - set(known)):
             raise OptionError(f"unknown argument {', '.join(unknown)}: the arguments are {', '.join(known)}")
-        return cls(**{name: _as_text(value) for name, value in arguments.items()})
+        unset = {name for name in ("max_loras", "max_lora_rank") if arguments.get(name) is None}
+        return cls(**{name: _as_text(value) for name, value in arguments.items() if name not in unset})
 
 
 def dtype_name(dtype: object) -> str:

@@ -105,7 +105,7 @@ class SamplingParams:
 
 @dataclass(frozen=True)
 class LoRARequest:
-    """Names a PEFT adapter. This version refuses requests that carry one."""
+    """Names a PEFT folder, or an adapter on the hub. Only its files tell one adapter from another."""
 
     lora_name: str
     lora_int_id: int

@@ -1,6 +1,6 @@
 """A weight, and the one layout in which its kernels agreed to read it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,3 +69,11 @@ class Weight:
 
     def rows(self, indices: Tensor) -> Tensor:
         return self.layout.rows(self.data, self.shape, indices)
+
+    def blocks(self, rows: range) -> Iterator[tuple[slice, Tensor]]:
+        """These rows, a few at a time, each block with its place among them. Past the end, the last row repeats."""
+        count = max(2**22 // self.shape[1], 1)
+        for first in range(0, len(rows), count):
+            own = rows[first : first + count]
+            indices = torch.arange(own.start, own.stop, device=self.data.device).clamp(max=self.shape[0] - 1)
+            yield slice(first, first + len(own)), self.rows(indices)

@@ -3,6 +3,7 @@
 from polyport_backends.cpu.decode import DecodeAttention
 from polyport_backends.cpu.experts import MixExperts
 from polyport_backends.cpu.gates import ApplyGate, ApplyScale
+from polyport_backends.cpu.lora import Adapt
 from polyport_backends.cpu.masks import MaskTokens
 from polyport_backends.cpu.prefill import DenseAttention, PromptAttention
 from polyport_backends.cpu.products import Lookup, Product
@@ -13,5 +14,5 @@ from polyport_backends.cpu.sampling import Sampler
 
 KERNELS = (
     Product, Lookup, PrepareHeads, DecodeAttention, PromptAttention, DenseAttention, Normalise, Activate,
-    ActivatePlainly, Sum, ApplyGate, ApplyScale, Convolve, Recur, MixExperts, Sampler, MaskTokens,
+    ActivatePlainly, Sum, ApplyGate, ApplyScale, Convolve, Recur, MixExperts, Sampler, MaskTokens, Adapt,
 )  # fmt: skip

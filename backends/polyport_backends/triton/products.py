@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, asdict, dataclass
 from functools import cache
+from typing import Any, ClassVar
 
 import triton
 import triton.language as tl
@@ -21,12 +22,13 @@ from polyport_backends.triton.launch import (
     prefetch,
     weight_of,
 )
+from polyport_backends.triton.lora_rows import expand, load_affine, load_ranks, read_entry
 from polyport_backends.triton.product_tilings import Tiling, is_wide, skinny_tiling, vector_tiling
 from polyport_backends.triton.rowwise import activate
 
 _DEFAULT = tl.constexpr("")
-_LINEAR = Claim(Linear, "bias", "scale", "float32_output")
-_EPILOGUE = (Claim(GatedActivation, "activation", optional=True), Claim(Add, optional=True))
+LINEAR = Claim(Linear, "bias", "scale", "float32_output")
+EPILOGUE = (Claim(GatedActivation, "activation", optional=True), Claim(Add, optional=True))
 
 
 @dataclass(frozen=True)
@@ -74,12 +76,15 @@ def _load(pointers: tl.tensor, columns: tl.tensor, P: tl.constexpr, EVICT: tl.co
 
 @triton.jit
 def _finish(
-    y: tl.tensor, BIAS: tl.tensor, RESIDUAL: tl.tensor, Y: tl.tensor, count: tl.tensor, P: tl.constexpr
-) -> None:
-    """`y` is [input rows, tile_rows]."""
+    y: tl.tensor, BIAS: tl.tensor, RESIDUAL: tl.tensor, Y: tl.tensor, count: tl.tensor, P: tl.constexpr,
+    term: tl.tensor = None, gain: tl.tensor = None,
+) -> None:  # fmt: skip
+    """`y` is [input rows, tile_rows], and so are an adapter's term and gain."""
     if BIAS is not None:
         y += tl.load(BIAS + _weight_rows(P)).to(tl.float32)[None, :]
     y *= P.scale
+    if term is not None:
+        y += y * gain + term
     if P.activation is not None:
         gate, up = tl.split(tl.reshape(y, (y.shape[0], P.tile_rows // 2, 2)))
         y = activate(gate, P) * up
@@ -91,10 +96,11 @@ def _finish(
     tl.store(Y + rows * P.width + columns, y, inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["slot_stride"], do_not_specialize_on_alignment=["TABLE", "SLOTS"])
 def _vector_product(
     X: tl.tensor, GAIN: tl.tensor, W: tl.tensor, BIAS: tl.tensor, RESIDUAL: tl.tensor, Y: tl.tensor,
-    NORM: tl.constexpr, P: tl.constexpr, EARLY: tl.constexpr,
+    SMALL: tl.tensor, POOL: tl.tensor, TABLE: tl.tensor, slot_stride: tl.tensor, SLOTS: tl.tensor, BOUNDS: tl.tensor,
+    L: tl.constexpr, NORM: tl.constexpr, P: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(EARLY)
     starts = W + _weight_rows(P).to(tl.int64)[:, None] * P.depth
@@ -103,6 +109,13 @@ def _vector_product(
     _prefetch_rows(starts, P.tile_depth, P, EARLY)
     if NORM is not None:
         gain = _load(GAIN, columns, P).to(tl.float32) + NORM.offset
+    if L is not None:
+        own, parts = _weight_rows(P), tl.arange(0, L.padded_parts)[None, :]
+        part = tl.sum((tl.load(BOUNDS + 1 + parts, parts < L.parts, L.width) <= own[:, None]).to(tl.int32), 1)
+        _, B, rank, affine = read_entry(POOL, TABLE, slot_stride, tl.load(SLOTS), part)
+        B, width = B + own - tl.load(BOUNDS + part), tl.load(BOUNDS + part + 1) - tl.load(BOUNDS + part)
+        loaded = load_ranks(B, width[None, :], rank[None, :], 0, own >= 0)
+        adapter_gain, shift = load_affine(B, width, rank, affine, own >= 0)
     await_inputs(EARLY)
     x = _load(X, columns, P).to(tl.float32)
     squares = x * x
@@ -119,14 +132,21 @@ def _vector_product(
     y = tl.sum(sums, 1)
     if NORM is not None:
         y *= tl.rsqrt(tl.sum(squares) / P.depth + NORM.eps)
-    _finish(y[None, :], BIAS, RESIDUAL, Y, 1, P)
+    if L is not None:
+        term = expand(
+            SMALL + part[None, :] * L.max_rank, loaded, B, width[None, :], rank[None, :], tl.max(rank), own >= 0
+        )
+        _finish(y[None, :], BIAS, RESIDUAL, Y, 1, P, (term + shift)[None, :], adapter_gain[None, :])
+    else:
+        _finish(y[None, :], BIAS, RESIDUAL, Y, 1, P)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _skinny_product(
     X: tl.tensor, W: tl.tensor, BIAS: tl.tensor, RESIDUAL: tl.tensor, Y: tl.tensor, count: tl.tensor,
-    ROWS: tl.constexpr, P: tl.constexpr, EARLY: tl.constexpr,
+    TERMS: tl.tensor, ROWS: tl.constexpr, P: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    """With the adapters' `TERMS`, x is ready when it starts, and only they are awaited."""
     let_next_start(EARLY)
     starts = W + _weight_rows(P).to(tl.int64)[:, None] * P.depth
     _prefetch_rows(starts, 0, P, EARLY)
@@ -141,25 +161,37 @@ def _skinny_product(
     else:
         rows, across, down = rows[None, :], tl.arange(0, P.tile_depth)[None, :], tl.arange(0, P.tile_depth)[:, None]
         sums = tl.full((P.tile_rows, ROWS), 0, tl.float32)
-    await_inputs(EARLY)
+    if TERMS is None:
+        await_inputs(EARLY)
     for start in range(0, P.depth, P.tile_depth):
         w = _load(starts, start + across, P, "evict_first")
         x = tl.load(X + rows * P.depth + start + down, (rows < count) & (start + down < P.depth), 0.0)
         sums = tl.dot(w, x, sums, input_precision="ieee")
-    _finish(tl.trans(tl.sum(sums, 0) if P.slices > 1 else sums), BIAS, RESIDUAL, Y, count, P)
+    y = tl.trans(tl.sum(sums, 0) if P.slices > 1 else sums)
+    if TERMS is not None:
+        await_inputs(EARLY)
+        width: tl.constexpr = P.width * (1 if P.activation is None else 2)
+        TERMS += tl.minimum(tl.arange(0, ROWS), count - 1)[:, None] * (2 * width) + _weight_rows(P)[None, :]
+        _finish(y, BIAS, RESIDUAL, Y, count, P, tl.load(TERMS).to(tl.float32), tl.load(TERMS + width).to(tl.float32))
+    else:
+        _finish(y, BIAS, RESIDUAL, Y, count, P)
 
 
 class _FusedProduct(TritonKernel):
-    """Its last three ops are the linear layer and the two of `_EPILOGUE`."""
+    """It claims one linear layer, and its last two claims are `EPILOGUE`."""
+
+    def __init__(self, ops: Ops, platform: Platform) -> None:
+        super().__init__(ops, platform)
+        self._at = self.claims.index(LINEAR)
+        self.linear: Linear = ops[self._at]
 
     @classmethod
     def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
-        linear, activation, add = ops[-3:]
-        if linear.float32_output and (activation or add):
+        if ops[cls.claims.index(LINEAR)].float32_output and any(ops[-2:]):
             yield "fuses nothing after a float32 output"
 
     def _product(self, tiling: Tiling) -> Product:
-        linear, gate, _ = self.ops[-3:]
+        linear, gate = self.linear, self.ops[-2]
         width, activation = (gate.width, gate.activation) if gate else (linear.out_features, None)
         return Product(
             **asdict(tiling), depth=linear.in_features, width=width, scale=linear.scale, activation=activation
@@ -169,45 +201,51 @@ class _FusedProduct(TritonKernel):
         self, steps: Steps, tensors: Tensors, width: int
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor]:
         """The weight, the bias, the residual and the output."""
-        linear, x = steps[-3], tensors[-1]
+        linear, x = steps[self._at], tensors[-1]
         residual = tensors[0] if self.ops[-1] else None
         y = x.new_empty((x.shape[0], width), dtype=linear.op.output_dtype) if residual is None else residual
         return linear.tensor("weight"), linear.tensor("bias"), residual, y
 
 
 class VectorProduct(_FusedProduct):
-    claims = (Claim(Norm, "offset", optional=True), _LINEAR, *_EPILOGUE)
+    claims: ClassVar[tuple[Claim, ...]] = (Claim(Norm, "offset", optional=True), LINEAR, *EPILOGUE)
     rows = range(1, 2)
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
         super().__init__(ops, platform)
-        self.product = self._product(vector_tiling(ops[1]))
+        self.product = self._product(vector_tiling(self.linear))
 
     def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
+        return self.multiply(steps, tensors, (None,) * 7)
+
+    def multiply(self, steps: Steps, tensors: Tensors, adapter: tuple[Any, ...]) -> Tensors:
         product = self.product
         *operands, y = self._operands(steps, tensors, product.width)
         _vector_product[(product.programs,)](
-            tensors[-1], weight_of(steps[0]), *operands, y, self.ops[0], product,
+            tensors[-1], weight_of(steps[0]), *operands, y, *adapter, self.ops[0], product,
             num_warps=product.warps, num_stages=product.stages, **self.launch,
         )  # fmt: skip
         return (y,)
 
 
 class SkinnyProduct(_FusedProduct):
-    claims = (_LINEAR, *_EPILOGUE)
+    claims: ClassVar[tuple[Claim, ...]] = (LINEAR, *EPILOGUE)
     rows = range(2, 65)
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
         super().__init__(ops, platform)
-        self.product = cache(lambda rows: self._product(skinny_tiling(ops[0], rows, platform)))
+        self.product = cache(lambda rows: self._product(skinny_tiling(self.linear, rows, platform)))
 
     def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
+        return self.multiply(steps, tensors, None)
+
+    def multiply(self, steps: Steps, tensors: Tensors, terms: Tensor | None) -> Tensors:
         x = tensors[-1]
         rows = power_of_two(x.shape[0], 16)
         product = self.product(rows)
         *operands, y = self._operands(steps, tensors, product.width)
         _skinny_product[(product.programs,)](
-            x, *operands, y, x.shape[0], rows, product,
+            x, *operands, y, x.shape[0], terms, rows, product,
             num_warps=product.warps, num_stages=product.stages, **self.launch,
         )  # fmt: skip
         return (y,)

@@ -9,14 +9,17 @@ from typing import Any
 from huggingface_hub import hf_hub_download, snapshot_download
 from tqdm.auto import tqdm
 
-from polyport.errors import CheckpointError
+from polyport.errors import CheckpointError, PolyportError
 
 WEIGHTS, WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
+TOKENIZER_SETTINGS = (
+    *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.*", "additional_chat_templates/*"),
+)
 _SMALL_FILES = (
-    *("config.json", "generation_config.json", WEIGHT_INDEX, *TOKENIZER_FILES, "merges.txt"),
-    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.*", "additional_chat_templates/*", "preprocessor_config.json", "processor_config.json"),
+    *("config.json", "generation_config.json", WEIGHT_INDEX, "preprocessor_config.json", "processor_config.json"),
+    *(*TOKENIZER_FILES, *TOKENIZER_SETTINGS),
 )
 
 
@@ -27,15 +30,16 @@ class _Silent(tqdm):
 
 
 class ModelFiles:
-    """The small files arrive at once, and the weights only when they are asked for."""
+    """The small files and any `extra` ones arrive at once, and the weights only when they are asked for."""
 
-    def __init__(self, name: str, revision: str | None = None) -> None:
+    def __init__(self, name: str, revision: str | None = None, extra: tuple[str, ...] = ()) -> None:
         self.name = name
         self.folder = Path(name).expanduser()
         self._on_hub = not self.folder.is_dir()
         if self._on_hub:
             with reporting(f"{name!r} is not a folder, and could not be fetched from the hub"):
-                found = snapshot_download(name, revision=revision, allow_patterns=[*_SMALL_FILES], tqdm_class=_Silent)
+                wanted = [*_SMALL_FILES, *extra]
+                found = snapshot_download(name, revision=revision, allow_patterns=wanted, tqdm_class=_Silent)
             self.folder = Path(found)
         elif revision is not None:
             raise CheckpointError(f"{name!r} is a folder, so it has no revision {revision!r}")
@@ -66,11 +70,13 @@ class ModelFiles:
 
 
 @contextmanager
-def reporting(problem: str) -> Iterator[None]:
+def reporting(problem: str, kind: type[PolyportError] = CheckpointError) -> Iterator[None]:
     """The libraries that read checkpoints raise errors of every kind."""
     try:
         yield
-    except CheckpointError:
+    except kind:
         raise
+    except CheckpointError as error:
+        raise kind(str(error)) from error
     except Exception as error:
-        raise CheckpointError(f"{problem}: {type(error).__name__}: {error}") from error
+        raise kind(f"{problem}: {type(error).__name__}: {error}") from error

@@ -1,18 +1,21 @@
 """`polyport chat`."""
 
 import sys
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import polyport
+from polyport.cli.adapters import LoraFlag, only_adapter, read_adapters
 from polyport.cli.flags import Flags, ModelName, with_flags
 from polyport.cli.terminal import printable
 from polyport.errors import OptionError, RequestError
-from polyport.sampling_params import SamplingParams
+from polyport.sampling_params import LoRARequest, SamplingParams
 
 if TYPE_CHECKING:
     from polyport.llm import LLM
@@ -30,6 +33,7 @@ def chat(
     prompt: Annotated[str | None, typer.Option(help="Answer this one message, and leave.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message to begin with.")] = None,
     image: Annotated[list[Path] | None, typer.Option(help="Show this with the first message. Repeatable.")] = None,
+    lora: LoraFlag = None,
 ) -> None:
     """Talk to a model. Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D leaves."""
     params = SamplingParams(**sampling)
@@ -39,15 +43,16 @@ def chat(
         raise RequestError("the prompt is empty")
     opening = [] if system is None else [{"role": "system", "content": system}]
     images = [_image_part(path) for path in image or ()]
-    with polyport.LLM(model, **{"max_num_seqs": 1} | engine) as llm:
+    adapter = only_adapter(read_adapters(lora, engine))
+    with polyport.LLM(model, **{"max_num_seqs": 1, "max_loras": 1} | engine) as llm:
         if not (sampling | llm.defaults.settings).keys() & _ASKS_FOR_SAMPLING:
             params = replace(params, temperature=0)
         if prompt is None:
             if images:  # so that the user hears of a problem before typing
                 llm.prompts.read_chat([*opening, _question("?", images)])
-            _converse(llm, opening, images, params)
+            _converse(partial(_answer, llm, adapter, params), opening, images)
         else:
-            _answer(llm, [*opening, _question(prompt, images)], params)
+            _answer(llm, adapter, params, [*opening, _question(prompt, images)])
 
 
 def _image_part(path: Path) -> dict[str, Any]:
@@ -63,7 +68,7 @@ def _question(text: str, images: list[dict[str, Any]]) -> dict[str, Any]:
     return {"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}
 
 
-def _converse(llm: "LLM", opening: Messages, images: list[dict[str, Any]], params: SamplingParams) -> None:
+def _converse(answer: Callable[[Messages], str], opening: Messages, images: list[dict[str, Any]]) -> None:
     interactive = sys.stdin.isatty()
     if interactive:
         with suppress(ImportError):
@@ -79,16 +84,16 @@ def _converse(llm: "LLM", opening: Messages, images: list[dict[str, Any]], param
         elif line:
             asked = [*history, _question(line, images if history is opening else [])]
             try:
-                history = [*asked, {"role": "assistant", "content": _answer(llm, asked, params)}]
+                history = [*asked, {"role": "assistant", "content": answer(asked)}]
             except (KeyboardInterrupt, RequestError) as error:
                 if not interactive:
                     raise
                 print(printable(str(error)) or "Stopped.", file=sys.stderr)
 
 
-def _answer(llm: "LLM", messages: Messages, params: SamplingParams) -> str:
+def _answer(llm: "LLM", adapter: LoRARequest | None, params: SamplingParams, messages: Messages) -> str:
     shown = 0
-    with closing(llm.stream(llm.prompts.read_chat(messages), params)) as updates:
+    with closing(llm.stream(llm.intake.for_adapter(adapter).prompts.read_chat(messages), params, adapter)) as updates:
         try:
             for result in updates:
                 [output] = result.outputs

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 import typer
 
 import polyport
+from polyport.cli.adapters import LoraFlag, only_adapter, read_adapters
 from polyport.cli.batch_file import Row, read_rows, result_row, row_error
 from polyport.cli.flags import Flags, ModelName, with_flags
 from polyport.cli.terminal import as_json, printable
 from polyport.errors import OptionError, RequestError
+from polyport.sampling_params import LoRARequest
 
 if TYPE_CHECKING:
     from polyport.prompts import PromptReader, Tokenized
@@ -26,30 +28,45 @@ def generate(
     prompt: Annotated[str | None, typer.Option(help="The text to complete.")] = None,
     input: Annotated[Path | None, typer.Option(help='JSON Lines: {"prompt": ...} or {"messages": ...}.')] = None,
     output: Annotated[Path | None, typer.Option(help="Write results here, not to stdout.")] = None,
+    lora: LoraFlag = None,
 ) -> None:
     """Complete a prompt, or every row of a file."""
     if (prompt is None) == (input is None):
         raise OptionError("give exactly one of --prompt and --input")
     params = polyport.SamplingParams(**sampling)
     rows = read_rows(input) if input else {1: {"prompt": prompt}}
+    adapters = read_adapters(lora, engine)
+    names = [_adapter_name(row, adapters, input, line) for line, row in rows.items()]
     if input and output and output.exists() and output.samefile(input):
         raise OptionError("--output would overwrite --input")
     if output and (output.is_dir() or not output.parent.is_dir()):
         raise OptionError(f"cannot write {output}: it must be a file in a folder that exists")
     as_text = not input and params.n == 1 and params.logprobs is None and params.prompt_logprobs is None
     with polyport.LLM(model, **engine) as llm:
+        intakes = {name: llm.intake.for_adapter(adapters.get(name)) for name in ("", *adapters)}
         prompts = []
-        for line, row in rows.items():
+        for (line, row), name in zip(rows.items(), names, strict=True):
             try:
-                prompts.append(_read(llm.prompts, row))
+                prompts.append(_read(intakes[name].prompts, row))
             except RequestError as error:
                 raise row_error(input, line, error) if input else error from None
-        results = llm.results(prompts, params, use_tqdm=bool(input))
+        results = llm.results(prompts, params, bool(input), [intakes[name] for name in names])
         with _opened(output) as stream:
             for row, result in zip(rows.values(), results, strict=True):
                 for answer in result.outputs:
                     text = printable(answer.text) if stream.isatty() else answer.text
                     print(text if as_text else as_json(result_row(row, result, answer)), file=stream, flush=True)
+
+
+def _adapter_name(row: Row, adapters: dict[str, LoRARequest], input: Path | None, line: int) -> str:
+    """Empty for the base model. A lone adapter serves every row that does not say otherwise."""
+    if input is None:
+        return adapter.lora_name if (adapter := only_adapter(adapters)) else ""
+    if not adapters or ("lora" not in row and len(adapters) == 1):
+        return next(iter(adapters), "")
+    if row.get("lora", "") not in (None, *adapters):
+        raise row_error(input, line, f"lora must be one of {', '.join(adapters)}, or null for the base model")
+    return row["lora"] or ""
 
 
 def _read(reader: "PromptReader", row: Row) -> "Tokenized":

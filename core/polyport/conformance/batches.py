@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from polyport.adapters import AdapterRows
 from polyport.batch import Batch, RowKind
 from polyport.state import StateSlots
 
@@ -20,6 +21,7 @@ class Extent(NamedTuple):
     context: int
 
 
+ADAPTER_SLOTS = 4
 PADDING = Extent(RowKind.DECODE, 1, 0)
 _MENU = (
     *(Extent(RowKind.DECODE, 1, context) for context in (333, 17, 16, 2, 129)),
@@ -78,7 +80,11 @@ def example_batch(
         if axes > 1:
             positions = (positions - random.integers(0, 40, (axes, len(positions)))).clip(0)
     batch = Batch.from_host(kinds, rows, contexts, table, page_size, device, positions)
-    return replace(batch, states=_example_states(extents, device)), len(pool)
+    slots = np.array([(3, 0, -1, 1, 3)[index % 5] if context else -1 for index, context in enumerate(contexts)])
+    arrays = AdapterRows.arrays(slots.repeat(rows), ADAPTER_SLOTS)
+    on_device = [torch.tensor(each, device=device) for each in arrays]
+    adapters = AdapterRows(arrays[0], on_device[0], on_device[1], on_device[2])
+    return replace(batch, states=_example_states(extents, device), adapters=adapters), len(pool)
 
 
 def _example_states(extents: Sequence[Extent], device: torch.device) -> StateSlots:

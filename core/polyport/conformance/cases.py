@@ -22,6 +22,7 @@ from polyport.ops import (
     HeadNorm,
     Keep,
     Linear,
+    LowRank,
     Norm,
     Op,
     PagedAttention,
@@ -48,7 +49,11 @@ def accepted_cases(
 ) -> Iterator[Case]:
     """Every case to which one of the kernels has no objection, with its fewest rows and with many."""
     runs: list[tuple[Op, ...]] = [(op,) for kind in OPS if not kind.free for op in kind.cases(dtype)]
-    runs += [layer[start:] for layer in (*_layers(dtype), *_other_blocks(dtype)) for start in range(len(layer))]
+    runs += [
+        layer[start:]
+        for layer in (*_layers(dtype), *_other_blocks(dtype), *_adapted_blocks(dtype))
+        for start in range(len(layer))
+    ]
     for kernel in kernels:
         offered = dict.fromkeys(found for run in runs for found in candidates(backend, kernel, run))
         for candidate in dict.fromkeys(filter(None, (in_accepted_format(each, platform) for each in offered))):
@@ -125,6 +130,21 @@ def _other_blocks(dtype: torch.dtype) -> Iterator[tuple[Op, ...]]:
     yield SplitHeads(**heads, only="kv"), replace(rope, **heads, only="k"), CacheWrite(**heads, layers=3)
     norm = Norm(dtype=dtype, width=96, eps=1e-6, subtract_mean=True, bias=True)
     yield norm, linear(96, 200, bias=True), PlainActivation(dtype=dtype, width=200, activation="gelu_tanh")
+
+
+def _adapted_blocks(dtype: torch.dtype) -> Iterator[tuple[Op, ...]]:
+    """An MLP, then a biased projection of odd parts."""
+
+    def adapted(in_features: int, *parts: int, bias: bool = False) -> tuple[Op, ...]:
+        return (
+            Keep(dtype=dtype, width=in_features),
+            Linear(dtype=dtype, in_features=in_features, out_features=sum(parts), bias=bias),
+            LowRank(dtype=dtype, in_features=in_features, parts=parts, max_rank=24),
+        )
+
+    norm, activation = Norm(dtype=dtype, width=96, eps=0.3, offset=1.0), GatedActivation(dtype=dtype, width=160)
+    yield norm, *adapted(96, 160, 160), activation, *adapted(160, 96), Add(dtype=dtype, width=96)
+    yield adapted(50, 37, 3, 22, bias=True)
 
 
 def _layer(

@@ -3,15 +3,18 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from polyport.adapters import ALIGNMENT, Bank, Entry
 from polyport.batch import Batch
-from polyport.conformance.batches import Extent, example_batch
+from polyport.conformance.batches import ADAPTER_SLOTS, Extent, example_batch
 from polyport.conformance.guards import Guards
 from polyport.kv_cache import CacheFormat, CustomLayout, KVCache
-from polyport.ops import CacheOp, Op, PagedAttention, RecurrentOp, Rope, Step
+from polyport.ops import CacheOp, LowRank, Op, PagedAttention, RecurrentOp, Rope, Step
 from polyport.platform import Platform
 from polyport.registry.kernel import Candidate, line_up, stack_effect
 from polyport.state import State
@@ -47,6 +50,8 @@ def make_scene(candidate: Candidate, platform: Platform, extents: Sequence[Exten
             weight.fill_randomly(generator)
         if isinstance(op, RecurrentOp):
             step.state = _example_state(op, batch, generator)
+        if isinstance(op, LowRank):
+            step.bank = _example_bank(op, generator)
         steps.append(step)
     inputs: list[Tensor] = []
     for op, borrowed in zip(run, stack_effect(run), strict=True):
@@ -75,6 +80,22 @@ def _example_state(op: RecurrentOp, batch: Batch, generator: torch.Generator) ->
     values = torch.randn(len(sources), *op.state_shape, generator=generator, device=generator.device)
     state.data.fill_(torch.nan)[sources] = values.to(op.stored_dtype)
     return state
+
+
+def _example_bank(op: LowRank, generator: torch.Generator) -> Bank:
+    """Ranks from 0 to the most, some with a gain and a shift, and NaN between the matrices."""
+    table, pieces = np.zeros((ADAPTER_SLOTS, len(op.parts) + 1, len(Entry._fields)), np.int64), list[Tensor]()
+
+    def add(count: int, spread: float) -> int:
+        start, values = sum(map(len, pieces)), torch.randn(count, generator=generator, device=generator.device)
+        pieces.extend([values * spread, values.new_full((ALIGNMENT + -count % ALIGNMENT,), torch.nan)])
+        return start
+
+    for slot, (part, width) in product(range(ADAPTER_SLOTS), enumerate(op.parts)):
+        rank, affine = min((1, 0, 8, op.max_rank, 21)[(slot + part) % 5], op.max_rank), (slot + part // 2) % 2
+        shrink = add(rank * op.in_features, op.in_features**-0.5)
+        table[slot, part] = Entry(shrink, add((rank + 2 * affine) * width, (rank + 2) ** -0.5), rank, affine)
+    return Bank(torch.cat(pieces).to(op.dtype), torch.tensor(table, device=generator.device)[:, :-1], table[:, :-1])
 
 
 def _fill_history(cache: KVCache, batch: Batch, generator: torch.Generator, litter: float) -> None:

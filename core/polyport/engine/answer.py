@@ -5,6 +5,7 @@ from typing import Any
 
 from polyport.engine.scheduler import Sequence
 from polyport.engine.text import TextStream
+from polyport.lora.store import Adapter
 from polyport.prompts import Tokenized
 from polyport.results import CompletionOutput, FinishReason, RequestOutput, TokenLogprobs
 from polyport.sampling_params import SamplingParams
@@ -24,6 +25,7 @@ class Answer(Sequence):
         tokenizer: Any,
         streaming: bool,
         grammar: Any = None,
+        adapter: Adapter | None = None,
     ) -> None:
         """Adds its output to the request. `key` seeds its random draws."""
         prompt = request.prompt_token_ids
@@ -32,9 +34,10 @@ class Answer(Sequence):
         request.outputs.append(self.output)
         self.scores_prompt = params.prompt_logprobs is not None and self.output.index == 0
         limit = min(max_len, len(prompt) + (params.max_tokens or max_len))
-        super().__init__(list(prompt), limit, reusable=0 if self.scores_prompt else limit, salt=salt)
+        super().__init__(list(prompt), limit, reusable=0 if self.scores_prompt else limit, salt=salt, adapter=adapter)
         self.pictures, self.positions = read.pictures, read.positions
         self.digests = tuple((int(picture.places[0]), picture.digest) for picture in read.pictures)
+        self.digests += ((-1, adapter.digest),) if adapter else ()
         self.stop_ids = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else end_ids)
         self._text = tokenizer and TextStream(tokenizer, prompt, params.skip_special_tokens, params.stop_strings)
         # Otherwise one call at the end decodes everything, which is much cheaper.

@@ -40,26 +40,29 @@ class Capacity:
     """Drafts are cut short so that a step's decoding rows stay within this."""
     drafts_in_cache: bool = False
     """A draft head shares the pages."""
+    adapters: int = 0
+    """Slots for them."""
 
 
 def _size(count: float) -> str:
     return f"{count / 2**30:.2f} GiB" if abs(count) >= 2**28 else f"{count / 2**20:.2f} MiB"
 
 
-def check_room(model: Model, platform: Platform, options: EngineOptions) -> None:
+def check_room(model: Model, platform: Platform, options: EngineOptions, adapter_bytes: int) -> None:
     """Refuse, before anything is loaded, what cannot work."""
     if options.max_model_len and options.max_model_len > model.max_context:
         raise OptionError(f"max_model_len is {options.max_model_len}, but the model takes at most {model.max_context}")
     weights, cache = sum(weight.nbytes for weight in model.weights()), options.kv_cache_memory_bytes or 0
-    if weights + cache > (free := platform.spare_memory(1.0)):
+    if weights + cache + adapter_bytes > (free := platform.spare_memory(1.0)):
         asked = f" and kv_cache_memory_bytes asks for {_size(cache)}" if cache else ""
+        asked += f" and max_loras with max_lora_rank for {_size(adapter_bytes)}" if adapter_bytes else ""
         raise OutOfMemoryError(
             f"too little memory: the weights need {_size(weights)}{asked}, but {platform.name} has {_size(free)} free"
         )
 
 
-def fit_capacity(model: Model, platform: Platform, options: EngineOptions, page_size: int) -> Capacity:
-    """Call it with the weights loaded."""
+def fit_capacity(model: Model, platform: Platform, options: EngineOptions, page_size: int, reserved: int) -> Capacity:
+    """Call it with the weights loaded. `reserved` is memory that something else may take later."""
     rows = options.max_num_batched_tokens or platform.max_batched_tokens
     sequences = min(options.max_num_seqs, rows)
     max_len = options.max_model_len or model.max_context
@@ -67,7 +70,7 @@ def fit_capacity(model: Model, platform: Platform, options: EngineOptions, page_
     # Past the largest replayed size, a row is no longer nearly free, so a draft seldom pays.
     verify_rows = min(sequences * (1 + drafts), max(MOST_VERIFY_ROWS, *platform.replay_sizes, 0), rows) if drafts else 0
     spare = platform.spare_memory(options.gpu_memory_utilization or platform.memory_utilization)
-    budget = max(spare - _working_memory(model, rows, max(sequences, verify_rows)), 0)
+    budget = max(spare - reserved - _working_memory(model, rows, max(sequences, verify_rows)), 0)
     remedy = "free the device, raise gpu_memory_utilization, or lower max_num_batched_tokens and max_num_seqs"
 
     states = 0
@@ -99,7 +102,8 @@ def fit_capacity(model: Model, platform: Platform, options: EngineOptions, page_
             "Lowering the context from %d to %d tokens to fit the cache's memory.", max_len, pages * page_size
         )
         max_len = pages * page_size
-    return Capacity(max_len, sequences, rows, pages, page_size, states, drafts, verify_rows, bool(model.draft_heads))
+    heads, adapters = bool(model.draft_heads), options.max_loras * options.enable_lora
+    return Capacity(max_len, sequences, rows, pages, page_size, states, drafts, verify_rows, heads, adapters)
 
 
 def _working_memory(model: Model, rows: int, sequences: int) -> int:

@@ -37,7 +37,12 @@ class Constraints:
         matchers = [(answer.matcher, index) for index, answer in enumerate(own.values())]
         fill_next_token_bitmask_par(self._executor, matchers, masks.numpy())
         on_device = masks.to(self._platform.device, non_blocking=True)
-        return self._mask(batch, logits, self._platform.upload(indices), on_device)
+        rows, known = self._platform.upload(indices), self._mask.steps[0].op.vocabulary
+        if logits.shape[1] == known:
+            return self._mask(batch, logits, rows, on_device)
+        # No grammar knows an adapter's added tokens.
+        added = logits[:, known:].masked_fill(rows[:, None] >= 0, -torch.inf)
+        return torch.cat([self._mask(batch, logits[:, :known].contiguous(), rows, on_device), added], 1)
 
     def remember(self, answers: Sequence[Answer], tokens: Tensor, fence: Fence) -> None:
         if own := _constrained(answers):

@@ -41,6 +41,7 @@ class HeadDrafter(Drafter):
     ) -> None:
         self._heads, self._sample, self._inputs = heads, sample, inputs
         self._platform, self._capacity = platform, capacity
+        self._last_token = sample.steps[0].op.vocabulary - 1
         self._hidden = torch.zeros((capacity.rows, heads.width), dtype=heads.dtype, device=platform.device)
         # The first turn follows the model's own step. Later ones decode, and repeat once each head has had its turn.
         self.replays = [
@@ -57,15 +58,15 @@ class HeadDrafter(Drafter):
 
     def prepare(self, shape: StepShape | None) -> None:
         """Before the model's step is built, since recording uses the same buffers."""
-        if shape and shape in self.replays[0].shapes:
+        if shape and (shape := shape._replace(adapted=False)) in self.replays[0].shapes:
             self.replays[0].get(shape)
 
     def follow(
         self, batch: Batch, shape: StepShape | None, hidden: Tensor, next_tokens: np.ndarray, frontiers: list[Frontier]
     ) -> None:
         """Take in every row of the model's step, each with the token after it. Then draft from each frontier."""
-        batch.token_ids.copy_(self._platform.upload(next_tokens))
-        hidden = self._take_turn(0, batch, shape, hidden)
+        batch.token_ids.copy_(self._platform.upload(next_tokens.clip(max=self._last_token)))  # adapters add more
+        hidden = self._take_turn(0, batch, shape and shape._replace(adapted=False), hidden)
         self._drafts, tokens = {}, batch.token_ids
         for turn in range(self._capacity.drafts):
             going = [index for index, each in enumerate(frontiers) if self._has_room(each, turn)]

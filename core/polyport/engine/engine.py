@@ -12,6 +12,7 @@ from polyport.engine.drafts import Drafter
 from polyport.engine.runner import Launched, Runner
 from polyport.engine.scheduler import Scheduler
 from polyport.errors import OutOfMemoryError
+from polyport.lora.store import AdapterStore
 from polyport.platform import Platform
 
 
@@ -44,6 +45,11 @@ class Engine:
     def is_idle(self) -> bool:
         return not self._unfinished and not self._launched
 
+    @property
+    def adapter_store(self) -> AdapterStore:
+        assert self._runner.lora, "a request's adapter is checked against `enable_lora` first"
+        return self._runner.lora.store
+
     def statistics(self) -> Statistics:
         scheduler, pages = self.scheduler, self.capacity.pages
         return Statistics(
@@ -66,7 +72,9 @@ class Engine:
 
     def reset(self) -> None:
         """Abort everything, and forget the prefix cache."""
-        self.scheduler: Scheduler[Answer] = Scheduler(self.capacity, self._prefix_caching)
+        if adapters := self._runner.lora.slots if self._runner.lora else None:
+            adapters.reset()
+        self.scheduler: Scheduler[Answer] = Scheduler(self.capacity, self._prefix_caching, adapters)
         self._launched.clear()
         self._stepping = False
         self.abort(list(self._unfinished))
@@ -93,6 +101,10 @@ class Engine:
     def _advance(self) -> None:
         if schedule := self.scheduler.schedule():
             self._launched.append(self._runner.launch(schedule))
+        for answer, reason in schedule.failed:
+            self._drop(answer)
+            self._advanced.append(answer)
+            answer.finish("error", reason)
         # The newest step stays in flight, unless it is done, there was nothing to launch, or drafts depend on it.
         waits = not schedule or self._launched[-1].accepted is not None
         while self._launched and (waits or len(self._launched) > 1 or self._launched[0].fence.query()):

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from polyport.adapters import AdapterRows
 from polyport.batch import Batch, RowKind
 from polyport.engine.answer import Answer
 from polyport.engine.capacity import Capacity
@@ -22,6 +23,8 @@ _KEY_STRIDE = np.int64(0x1E3779B97F4A7C15)
 """Added to an answer's key for each position, so that a draw does not depend on how the steps were cut."""
 PROMPT_SEQUENCES = 9
 """In a replayed step of prompts: up to eight, and one sequence that takes up the rest of the rows."""
+_ADAPTER_ARRAYS = ("adapter slots", "adapter order", "adapter starts")
+_OUTPUT_ADAPTER_ARRAYS = tuple(f"output {name}" for name in _ADAPTER_ARRAYS)
 _GREEDY = (0, 0, 1, 0)
 _LEAST = 1e-6
 """A temperature or top_p above 0 is raised to this, since float32 could lose a smaller one."""
@@ -33,12 +36,13 @@ class StepShape(NamedTuple):
     kind: RowKind
     rows: int
     sequences: int
+    adapted: bool = False
 
 
 class StepInputs(NamedTuple):
     batch: Batch
     output_rows: Tensor | None
-    """Set if the model gives all rows' hidden states, for a draft head, and only these need logits."""
+    """Which of the model's hidden states are the outputs, unless they are all of them in order."""
     seats: Tensor
     """These three have one row for each row that samples, padding included."""
     settings: Tensor
@@ -69,12 +73,13 @@ class InputBuilder:
         self._batch_pages = self._pages.new_zeros((most_sequences, shape[1]))
         self._settings = np.full((seats + 1, 4), _GREEDY, np.float32)
         self._keys = np.zeros(seats + 1, np.int64)
+        self._adapter_slots = np.full(seats + 1, -1, np.int32)
         self._shifts = np.zeros(seats + 1, np.int64)
         """From a token's index to its position, once the prompt's images are past."""
         self.last_tokens = torch.zeros(seats + 1, dtype=torch.int64, device=platform.device)
         """A decode row takes its token from here, so the host need not have seen it."""
         self._images = model.tower and ImageRows(model.tower, platform, capacity.rows, model.dtype)
-        self._staging = Staging(platform, 128 * (capacity.rows + most_sequences) + 8192)
+        self._staging = Staging(platform, 160 * (capacity.rows + most_sequences + capacity.adapters) + 8192)
 
     def build(
         self, schedule: Schedule[Answer], shape: StepShape | None = None, scored_rows: Sequence[int] = ()
@@ -107,11 +112,23 @@ class InputBuilder:
             # Only the last chunk can be cut short by the step's budget.
             ends = starts[len(decodes) + 1 : len(starts) - sum(not chunk.samples for chunk in chunks)]
             sampled = np.concatenate([sampled, ends - 1])
-            extra["outputs"] = np.concatenate([sampled, np.array(scored_rows, np.int64)])
+            outputs = np.concatenate([sampled, np.array(scored_rows, np.int64)])
+            if self._capacity.drafts_in_cache:  # a draft head needs every row's hidden state
+                extra["picked"] = outputs
+            else:
+                extra["outputs"] = np.sort(outputs)
+                if scored_rows:
+                    extra["picked"] = extra["outputs"].searchsorted(outputs)
             if self._images:
                 extra["images"] = self._images.fill(chunks, first_rows, rows)
         if self._capacity.states:
             extra["sources"], extra["targets"] = _state_slots(schedule, layout)
+        if shape.adapted if shape else self._capacity.adapters and schedule.is_adapted:
+            slots = self._adapter_slots[layout.row_seats]
+            extra.update(zip(_ADAPTER_ARRAYS, AdapterRows.arrays(slots, self._capacity.adapters), strict=True))
+            if "outputs" in extra:
+                arrays = AdapterRows.arrays(slots[extra["outputs"]], self._capacity.adapters)
+                extra.update(zip(_OUTPUT_ADAPTER_ARRAYS, arrays, strict=True))
         # A padding prompt with no rows points at its neighbour's last, and must not take that seat.
         seats = layout.seats if shape and has_prompts else layout.row_seats[sampled]
         inputs, device_seats = self._send(layout, token_ids, positions, seats, layout.indices[sampled], extra)
@@ -180,11 +197,14 @@ class InputBuilder:
             sampling_seats, self._settings[sampling_seats], keys, *extra.values(),
         )  # fmt: skip
         sent, optional = dict(zip(extra, rest[3:], strict=True)), dict[str, Any]()
-        keeps_all_rows = self._capacity.drafts_in_cache
-        if "outputs" in sent and not keeps_all_rows:
+        if "outputs" in sent:
             optional |= {"output_rows": sent["outputs"], "host_output_rows": extra["outputs"]}
         if "sources" in sent:
             optional["states"] = StateSlots(extra["sources"], extra["targets"], sent["sources"], sent["targets"])
+        for names in (_OUTPUT_ADAPTER_ARRAYS, _ADAPTER_ARRAYS):
+            if names[0] in sent:
+                slots_sent, order, groups = map(sent.__getitem__, names)
+                optional["adapters"] = AdapterRows(extra[names[0]], slots_sent, order, groups, optional.get("adapters"))
         if self._images and "images" in sent:
             optional["image_embeddings"] = sent["images"], self._images.values[: len(slots)]
         used, table = (
@@ -196,7 +216,7 @@ class InputBuilder:
             layout.kinds, layout.starts, layout.contexts, starts, contexts, table, tokens, device_positions, slots,
             **optional,
         )  # fmt: skip
-        return StepInputs(batch, sent.get("outputs") if keeps_all_rows else None, *rest[:3]), device_seats
+        return StepInputs(batch, sent.get("picked"), *rest[:3]), device_seats
 
     def _update_seats(self, schedule: Schedule[Answer]) -> None:
         """Only the new pages travel, so the host's work does not grow with the context."""
@@ -207,7 +227,7 @@ class InputBuilder:
             params, positions = answer.params, answer.positions
             temperature, top_p = (each and max(each, _LEAST) for each in (params.temperature, params.top_p))
             self._settings[answer.seat] = temperature, max(params.top_k or 0, 0), top_p, params.min_p
-            self._keys[answer.seat] = answer.key
+            self._keys[answer.seat], self._adapter_slots[answer.seat] = answer.key, answer.adapter_slot
             self._shifts[answer.seat] = 0 if positions is None else positions.max() + 1 - positions.shape[1]
         if changed:
             update = np.array([list(changed), list(changed.values())])

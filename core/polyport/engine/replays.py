@@ -46,8 +46,10 @@ class Replays:
             if size > (kind is RowKind.VERIFY)
         ]
         # A fresh prompt is also a continued one, with nothing cached.
-        prompt_sizes = [size for size in platform.prompt_replay_sizes if size <= capacity.rows]
+        prompt_sizes = [size for size in platform.prompt_replay_sizes if PROMPT_SEQUENCES < size <= capacity.rows]
         shapes += [StepShape(RowKind.CONTINUED, size, PROMPT_SEQUENCES) for size in prompt_sizes]
+        self._takes_adapters = takes_adapters = bool(capacity.adapters and choose)
+        shapes += [shape._replace(adapted=True) for shape in shapes if takes_adapters]
         self.shapes = [shape for shape in shapes if shape.kind in kinds]
         if self.shapes:
             self._recorder = platform.recorder()
@@ -55,16 +57,18 @@ class Replays:
 
     def shape_for(self, schedule: Schedule[Answer]) -> StepShape | None:
         rows, chunks = len(schedule.decodes) + schedule.drafts, schedule.chunks
+        adapted = self._takes_adapters and schedule.is_adapted
         if not chunks:
-            return self.fitting(RowKind.VERIFY if schedule.drafts else RowKind.DECODE, rows)
+            return self.fitting(RowKind.VERIFY if schedule.drafts else RowKind.DECODE, rows, adapted)
         unusual = any(not chunk.samples or chunk.sequence.scores_prompt for chunk in chunks)
         if rows or unusual or len(chunks) >= PROMPT_SEQUENCES:
             return None
-        return self.fitting(RowKind.CONTINUED, sum(chunk.stop - chunk.start for chunk in chunks))
+        return self.fitting(RowKind.CONTINUED, sum(chunk.stop - chunk.start for chunk in chunks), adapted)
 
-    def fitting(self, kind: RowKind, rows: int) -> StepShape | None:
+    def fitting(self, kind: RowKind, rows: int, adapted: bool = False) -> StepShape | None:
         """The smallest recorded shape that holds these rows."""
-        return next((shape for shape in self.shapes if shape.kind is kind and shape.rows >= rows), None)
+        fits = (each for each in self.shapes if each.kind is kind and each.rows >= rows and each.adapted == adapted)
+        return next(fits, None)
 
     def get(self, shape: StepShape) -> Replay:
         """Recording uses the step's buffers, so call this before building the step's own inputs."""
@@ -90,8 +94,12 @@ class Replays:
 
     def _worth_recording(self, shape: StepShape) -> bool:
         """A kernel between segments costs a copy, and keeps its memory for good."""
-        kernels = [kernel for chain in self._chains for kernel, *_ in chain.kernels(shape.kind, shape.rows)]
-        working = [kernel for kernel in kernels if not all(op is None or op.free for op in kernel.ops)]
+        kernels = [
+            kernel for chain in self._chains for kernel, *_ in chain.kernels(shape.kind, shape.rows, shape.adapted)
+        ]
+        working = [
+            kernel for kernel in kernels if not all(op is None or op.free or not op.needs_kernel for op in kernel.ops)
+        ]
         recorded = sum(kernel.is_recorded_by(self._recorder.mechanism) for kernel in working)
         return recorded == len(working) if shape.kind in RowKind.PROMPT else 2 * recorded > len(working)
 

@@ -18,6 +18,8 @@ from polyport.engine.replays import Replays
 from polyport.engine.scheduler import Schedule
 from polyport.layers.chain import Chain
 from polyport.layers.model import Model
+from polyport.lora.head import AdaptedHead
+from polyport.lora.runtime import Lora
 from polyport.platform import Fence, Platform
 
 
@@ -39,9 +41,16 @@ class Launched:
 
 class Runner:
     def __init__(
-        self, model: Model, sample: Chain, mask: Chain, platform: Platform, capacity: Capacity, replay: bool
+        self,
+        model: Model,
+        sample: Chain,
+        mask: Chain,
+        lora: Lora | None,
+        platform: Platform,
+        capacity: Capacity,
+        replay: bool,
     ) -> None:
-        self._model, self._sample, self._platform = model, sample, platform
+        self._model, self._sample, self.lora, self._platform = model, sample, lora, platform
         self._inputs = inputs = InputBuilder(model, platform, capacity)
         kinds, heads = RowKind.ANY if replay else RowKind(0), model.draft_heads
         self.replays = Replays(model, model, inputs, platform, capacity, kinds, self._choose)
@@ -58,7 +67,8 @@ class Runner:
     def launch(self, schedule: Schedule[Answer]) -> Launched:
         for answer in schedule.admitted:
             self._penalties.admit(answer)
-            self._is_plain[answer.seat] = answer.params.logprobs is None and not adjusts_logits(answer.params)
+            unusual = answer.params.logprobs is not None or adjusts_logits(answer.params) or self._own_head([answer])
+            self._is_plain[answer.seat] = not unusual
         launched = Launched(schedule.sampling())
         count = len(launched.answers)
         plain = all(self._is_plain[answer.seat] for answer in launched.answers)
@@ -101,11 +111,21 @@ class Runner:
             self._constraints.remember(launched.answers, launched.tokens, launched.fence)
         return launched
 
-    def _logits(self, batch: Batch, hidden: Tensor, inputs: StepInputs) -> Tensor:
-        return self._model.head(batch, _outputs(hidden, inputs)[: len(inputs.seats)])
+    def _own_head(self, answers: list[Answer]) -> AdaptedHead | None:
+        return (
+            self.lora.head
+            if self.lora and any(each.adapter and each.adapter.changes_head for each in answers)
+            else None
+        )
+
+    def _logits(self, batch: Batch, hidden: Tensor, owners: list[Answer]) -> Tensor:
+        if head := self._own_head(owners):
+            return head.logits(batch, hidden, [each.adapter_slot for each in owners])
+        return self._model.head(batch, hidden)
 
     def _choose(self, batch: Batch, hidden: Tensor, inputs: StepInputs) -> Tensor:
-        return self._sample(batch, self._logits(batch, hidden, inputs), inputs.settings, inputs.keys)
+        logits = self._model.head(batch, _outputs(hidden, inputs)[: len(inputs.seats)])
+        return self._sample(batch, logits, inputs.settings, inputs.keys)
 
     def _choose_adjusted(
         self, schedule: Schedule[Answer], launched: Launched, hidden: Tensor, inputs: StepInputs
@@ -115,7 +135,7 @@ class Runner:
             for answer in dict.fromkeys(launched.answers)
             for ahead in range(len(answer.drafts), -1, -1)
         ]
-        logits = self._logits(inputs.batch, hidden, inputs)
+        logits = self._logits(inputs.batch, _outputs(hidden, inputs)[: len(inputs.seats)], launched.answers)
         rivals = {row: n for row, each in enumerate(launched.answers) if (n := each.params.logprobs) is not None}
         with self._platform.between_kernels():
             if rivals:
@@ -125,7 +145,11 @@ class Runner:
                 self._penalties.note_drafts(answer)
             self._penalties.apply(logits, draws)
             logits = self._constraints.apply(inputs.batch, logits, launched.answers)
-            tokens = self._sample(inputs.batch, logits, inputs.settings, inputs.keys)
+            if head := self._own_head(launched.answers):
+                slots = [each.adapter_slot for each in launched.answers]
+                tokens = head.sample(inputs.batch, logits, inputs.settings, inputs.keys, slots)
+            else:
+                tokens = self._sample(inputs.batch, logits, inputs.settings, inputs.keys)
             self._penalties.remember(tokens, draws)
             if rivals:
                 launched.logprobs = list(rivals), PendingLogprobs(logprobs, tokens[rows], list(rivals.values()))
@@ -137,7 +161,7 @@ class Runner:
         for (answer, first, _), own in zip(scored, hidden.split([len(rows) for *_, rows in scored]), strict=True):
             tokens = self._platform.upload(np.array(answer.tokens[first : first + len(own)]))
             rivals = [answer.params.prompt_logprobs or 0] * len(own)
-            pending = PendingLogprobs(self._model.head(batch, own).log_softmax(1), tokens, rivals)
+            pending = PendingLogprobs(self._logits(batch, own, [answer] * len(own)).log_softmax(1), tokens, rivals)
             launched.prompt_logprobs.append((answer, first, pending))
 
 

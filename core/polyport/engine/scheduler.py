@@ -12,6 +12,9 @@ from typing import Generic, NamedTuple, TypeVar
 from polyport.engine.capacity import Capacity
 from polyport.engine.pages import PagePool, page_key
 from polyport.engine.states import StatePool, Trail
+from polyport.errors import AdapterError
+from polyport.lora.slots import AdapterSlots
+from polyport.lora.store import Adapter
 
 
 @dataclass(eq=False, slots=True)
@@ -25,7 +28,8 @@ class Sequence:
     salt: bytes = b""
     """Whatever besides its tokens shapes its cache."""
     digests: tuple[tuple[int, bytes], ...] = ()
-    """The same for what shapes it only from some position on, as an image does."""
+    """The same for what shapes it only from some position on, as an image does. An adapter's is -1."""
+    adapter: Adapter | None = None
 
     in_flight: int = 0
     """Tokens that the device is sampling, or has sampled and not yet handed over."""
@@ -36,6 +40,7 @@ class Sequence:
     """The prefix hit when it was first admitted."""
     seat: int = -1
     """Its row in the tables on the device, while it runs."""
+    adapter_slot: int = -1
     pages: list[int] = field(default_factory=list)
     page_keys: list[bytes] = field(default_factory=list)
     published: int = 0
@@ -65,9 +70,15 @@ class Schedule(Generic[S]):
     admitted: list[S] = field(default_factory=list)
     grown: list[tuple[S, int]] = field(default_factory=list)
     """Each new page of a running sequence, by its index there."""
+    failed: list[tuple[S, str]] = field(default_factory=list)
+    """Those that can never run, each with the reason."""
 
     def __bool__(self) -> bool:
         return bool(self.decodes or self.chunks)
+
+    @property
+    def is_adapted(self) -> bool:
+        return any(each.adapter for each in self.decodes) or any(chunk.sequence.adapter for chunk in self.chunks)
 
     def sampling(self) -> list[S]:
         """The sequence of each row that samples."""
@@ -78,7 +89,8 @@ class Schedule(Generic[S]):
 class Scheduler(Generic[S]):
     """First come, first served. When pages run out, the latest arrival gives its pages up and is recomputed later."""
 
-    def __init__(self, capacity: Capacity, prefix_caching: bool) -> None:
+    def __init__(self, capacity: Capacity, prefix_caching: bool, adapters: AdapterSlots | None = None) -> None:
+        self._adapters = adapters
         self.pool = PagePool(capacity.pages)
         self.states = StatePool(capacity.states, capacity.page_size, prefix_caching) if capacity.states else None
         self._capacity, self._page_size, self._prefix_caching = capacity, capacity.page_size, prefix_caching
@@ -140,9 +152,11 @@ class Scheduler(Generic[S]):
             budget -= self._add_drafts_and_states(schedule, budget)
         # Longest first: a long row that a kernel starts last would finish alone.
         schedule.decodes.sort(key=attrgetter("computed"), reverse=True)
+        if self._adapters:
+            self._adapters.begin_step(others_run=bool(schedule))
         while budget and self._waiting and self._free_seats and not self._full:
             sequence = next(iter(self._waiting))
-            if sequence.in_flight or not self._admit(sequence):
+            if sequence.in_flight or not self._has_adapter(schedule, sequence) or not self._admit(sequence):
                 break
             schedule.admitted.append(sequence)
             budget -= self._add_chunk(schedule, sequence, budget)
@@ -196,6 +210,18 @@ class Scheduler(Generic[S]):
         self._publish(sequence)
         return sequence.computed - start
 
+    def _has_adapter(self, schedule: Schedule[S], sequence: S) -> bool:
+        """Later arrivals wait behind it, or busy adapters could keep their slots for ever."""
+        if not (self._adapters and sequence.adapter):
+            return True
+        try:
+            slot = self._adapters.ready_slot(sequence.adapter)
+        except AdapterError as error:
+            schedule.failed.append((sequence, str(error)))
+            return False
+        sequence.adapter_slot = -1 if slot is None else slot
+        return slot is not None
+
     def _admit(self, sequence: S) -> bool:
         """It takes the pages for its whole prompt at once, so that two long prompts cannot starve each other."""
         shared: list[int] = []
@@ -225,6 +251,8 @@ class Scheduler(Generic[S]):
             sequence.cached_tokens = sequence.computed
         del self._waiting[sequence]
         self._running[sequence] = None
+        if self._adapters and sequence.adapter:
+            self._adapters.hold(sequence.adapter, +1)
         return True
 
     def _grow(self, schedule: Schedule[S], sequence: S) -> bool:
@@ -247,6 +275,8 @@ class Scheduler(Generic[S]):
         self._free_seats.append(sequence.seat)
         if self.states:
             self.states.vacate(sequence.trail)
+        if self._adapters and sequence.adapter:
+            self._adapters.hold(sequence.adapter, -1)
         sequence.drafts = []
         sequence.pages, sequence.seat, sequence.computed, sequence.decoding = [], -1, 0, False
 
@@ -266,7 +296,7 @@ class Scheduler(Generic[S]):
             start, stop = index * self._page_size, (index + 1) * self._page_size
             previous = keys[-1] if keys else sequence.salt
             for position, digest in sequence.digests:
-                if start <= position < stop:
+                if start <= max(position, 0) < stop:
                     previous = page_key(previous + digest, [position])
             keys.append(page_key(previous, sequence.tokens[start : stop + self._lookahead]))
         return keys[index]

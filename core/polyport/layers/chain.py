@@ -24,12 +24,18 @@ class Chain(nn.Module):
     def __init__(self, *steps: Step) -> None:
         super().__init__()
         self.steps = steps
+        self._twin: tuple[Chain, ...] = ()
+        """In a tuple, or torch would list it among the model's modules."""
         self._band_starts: list[int] = []
         self._table: dict[tuple[RowKind, int], list[tuple[Kernel, Steps, int]]] = {}
 
     @property
     def ops(self) -> tuple[Op, ...]:
         return tuple(step.op for step in self.steps)
+
+    def adapt(self, twin: "Chain") -> None:
+        """The twin runs in its place, in steps where any row has an adapter."""
+        self._twin = (twin,)
 
     def install(self, table: Mapping[Phase, Sequence[Call]]) -> None:
         self._band_starts = sorted({phase.rows.start for phase in table})
@@ -41,14 +47,16 @@ class Chain(nn.Module):
             (kinds, rows.start): [lined_up[call] for call in calls] for (kinds, rows), calls in table.items()
         }
 
-    def kernels(self, kinds: RowKind, rows: int) -> list[tuple[Kernel, Steps, int]]:
+    def kernels(self, kinds: RowKind, rows: int, adapted: bool = False) -> list[tuple[Kernel, Steps, int]]:
         """The table's entry for a step."""
+        if adapted and self._twin:
+            return self._twin[0].kernels(kinds, rows)
         return self._table[kinds, self._band_starts[bisect_right(self._band_starts, rows) - 1]]
 
     def run(self, batch: Batch, *tensors: Tensor) -> list[Tensor]:
         """The stack after the last step. Inputs may be overwritten, where an op allows it."""
         stack = list(tensors)
-        for kernel, steps, count in self.kernels(batch.kind, tensors[0].shape[0]):
+        for kernel, steps, count in self.kernels(batch.kind, tensors[0].shape[0], batch.adapters is not None):
             stack[-count:] = batch.run(kernel, steps, stack[-count:])
         return stack
 

@@ -68,6 +68,11 @@ class Model(nn.Module):
         """The hidden states of the rows that need logits."""
         raise NotImplementedError
 
+    @property
+    def token_tables(self) -> tuple[str, str]:
+        """The modules of the embedding and the head."""
+        return self.tied_tensors[0].removesuffix(".weight"), self.tied_tensors[1].removesuffix(".weight")
+
     def add_draft_heads(self) -> None:
         """Set `draft_heads`. It is called only for those who ask for MTP."""
         raise OptionError('this model has no MTP head: use the speculative method "ngram"')

@@ -8,6 +8,7 @@ from polyport.ops.cache import CacheOp, CacheWrite, PageCopy
 from polyport.ops.dense import Embedding, GatedActivation, Linear, PlainActivation
 from polyport.ops.experts import Experts
 from polyport.ops.gates import Gate, Scale
+from polyport.ops.lora import AdaptedEmbedding, LowRank
 from polyport.ops.masks import TokenMask
 from polyport.ops.norms import HeadNorm, Norm
 from polyport.ops.recurrent import CausalConv, DeltaRule, RecurrentOp
@@ -19,16 +20,16 @@ if TYPE_CHECKING:
     from polyport.ops.standalone import BoundOps
 
 OPS: tuple[type[Op], ...] = (
-    Embedding, Keep, Norm, Linear, SplitHeads, HeadNorm, Rope, CacheWrite, PageCopy, PagedAttention, Attention,
-    GatedActivation, PlainActivation, Split, CausalConv, DeltaRule, Gate, Swap, Experts, Scale, Add, Sample,
+    Embedding, Keep, Norm, Linear, LowRank, SplitHeads, HeadNorm, Rope, CacheWrite, PageCopy, PagedAttention,
+    Attention, GatedActivation, PlainActivation, Split, CausalConv, DeltaRule, Gate, Swap, Experts, Scale, Add, Sample,
     TokenMask,
 )  # fmt: skip
 
 __all__ = [
-    "OPS", "Add", "Attention", "AttentionOp", "CacheOp", "CacheWrite", "CausalConv", "DeltaRule", "Embedding",
-    "Experts", "Gate", "GatedActivation", "HeadNorm", "HeadsOp", "Keep", "Linear", "Norm", "Op", "PageCopy",
-    "PagedAttention", "PlainActivation", "RecurrentOp", "Rope", "Sample", "Scale", "Split", "SplitHeads", "Step",
-    "Swap", "Tensors", "TokenMask", "bind",
+    "OPS", "AdaptedEmbedding", "Add", "Attention", "AttentionOp", "CacheOp", "CacheWrite", "CausalConv", "DeltaRule",
+    "Embedding", "Experts", "Gate", "GatedActivation", "HeadNorm", "HeadsOp", "Keep", "Linear", "LowRank", "Norm",
+    "Op", "PageCopy", "PagedAttention", "PlainActivation", "RecurrentOp", "Rope", "Sample", "Scale", "Split",
+    "SplitHeads", "Step", "Swap", "Tensors", "TokenMask", "bind",
 ]  # fmt: skip
 
 

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
+from polyport.adapters import Bank
 from polyport.batch import Batch
 from polyport.kv_cache import KVCache
 from polyport.state import State
 from polyport.weights import Shape, Weight
+
+if TYPE_CHECKING:
+    from polyport.lora.vocabulary import TokenPatch
 
 ROLES = ("decoder", "vision", "draft")
 Tensors = tuple[Tensor, ...]
@@ -31,6 +35,8 @@ class Op:
     outputs: ClassVar[int] = 1
     free: ClassVar[bool] = False
     """It only makes views, so it needs no kernel."""
+    needs_kernel: ClassVar[bool] = True
+    """Otherwise its reference is as fast as it needs to be."""
     in_place: ClassVar[bool] = False
     """A kernel may overwrite the inputs that the docstring names."""
     per_sequence: ClassVar[bool] = False
@@ -101,6 +107,9 @@ class Step:
     weights: dict[str, Weight] = field(default_factory=dict)
     cache: KVCache = None  # type: ignore[assignment]  # only cache ops read it, and they always have one
     state: State = None  # type: ignore[assignment]  # the same, for recurrent ops
+    bank: Bank = None  # type: ignore[assignment]  # and for LoRA
+    patches: Sequence[TokenPatch | None] = ()
+    """By adapter slot."""
 
     def tensor(self, name: str) -> Tensor | None:
         """A weight's data in its agreed layout, or None if this op has no such weight."""

@@ -186,7 +186,7 @@ def _fallen(binding: Binding, pins: Sequence[Rule]) -> set[str]:
         for _, choice in binding.choices()
         if choice.candidate.backend == REFERENCE
         for op in choice.candidate.run
-        if not op.free and not any(pin.backend == REFERENCE and pin.names(op) for pin in pins)
+        if op.needs_kernel and not op.free and not any(pin.backend == REFERENCE and pin.names(op) for pin in pins)
     }
 
 

@@ -24,7 +24,11 @@ class Reference(Kernel):
         return self.ops[0].free or (mechanism == DEVICE_GRAPH and not self.ops[0].reference_waits)
 
     def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
-        return self.ops[0].reference(plan, steps[0], *tensors)
+        [op] = self.ops
+        if op.needs_kernel:
+            return op.reference(plan, steps[0], *tensors)
+        with self.platform.between_kernels():
+            return op.reference(plan, steps[0], *tensors)
 
 
 _KERNELS: dict[type[Op], type[Kernel]] = {}

@@ -1,0 +1,1 @@
+"""LoRA adapters: from a PEFT folder to a slot on the device."""
