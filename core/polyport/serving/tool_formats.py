@@ -79,7 +79,7 @@ class Hermes(ToolFormat):
         return _read_json_call(message)
 
     def _inside_rule(self, rules: Rules, name: str, schema: Mapping[str, Any]) -> str:
-        return _open_json_rule(name, "arguments", schema) + ' "}"'
+        return _open_json_rule(name, schema) + ' "}"'
 
 
 class FunctionTags(Hermes):
@@ -115,7 +115,7 @@ class MistralList(ToolFormat):
         return message.call_count > count
 
     def call_rule(self, rules: Rules, name: str, schema: Mapping[str, Any]) -> str:
-        return _open_json_rule(name, "arguments", schema) + r' /(, "id": "[a-zA-Z0-9]{9}")?\}/'
+        return _open_json_rule(name, schema) + r' /(, "id": "[a-zA-Z0-9]{9}")?\}/'
 
     def _calls_rule(self, rules: Rules, call: str, several: bool) -> str:
         return f"/ ?\\[/ {call}" + f' (", " {call})*' * several + ' "]"'
@@ -155,15 +155,20 @@ class Llama(ToolFormat):
 
     def rule(self, rules: Rules, tools: Mapping[str, Any], several: bool, after_text: bool) -> str:
         """One call, since its template takes no more back."""
-        calls = [_open_json_rule(name, "parameters", schema) + ' "}"' for name, schema in tools.items()]
+        calls = [self.call_rule(rules, *tool) for tool in tools.items()]
         return rules.define(" | ".join(calls + [r"/\s*[^\s{](?s:.*)/"] * after_text))
+
+    def call_rule(self, rules: Rules, name: str, schema: Mapping[str, Any]) -> str:
+        """All JSON, so that it can stay undecided beside a JSON answer. The `$id` keeps references inside."""
+        fields = {"name": {"const": name}, "parameters": {"$id": "parameters", **schema}}
+        return json_rule({"type": "object", "properties": fields, "required": [*fields], "additionalProperties": False})
 
 
 FORMATS = (Hermes(), FunctionTags(), MistralList(), MistralNames(), Llama())
 
 
-def _open_json_rule(name: str, key: str, schema: Mapping[str, Any]) -> str:
-    return literal(f'{{"name": {literal(name)}, "{key}": ') + " " + json_rule(schema)
+def _open_json_rule(name: str, schema: Mapping[str, Any]) -> str:
+    return literal(f'{{"name": {literal(name)}, "arguments": ') + " " + json_rule(schema)
 
 
 def _read_arguments(message: Message, name: str) -> Parser[None]:
