@@ -36,6 +36,7 @@ from polyport_backends.cpu.vectors import (
     splat,
     store,
     store_until,
+    stream,
 )
 from polyport_platforms.cpu.native import inlined, outlined
 
@@ -203,6 +204,19 @@ def _widen(head: Address, dim: int, upcoming: int, target: Address) -> Vector:
     return splat(1 / math.sqrt(lane_sum(squares) + L2_EPS))
 
 
+@inlined
+def _keep(a: Recurrence, tile: Address, state: Address, count: int, just_read: bool) -> None:
+    """Each draft leaves a whole state, so how it is written decides what a verify step costs."""
+    streams = not just_read and (a.pool // 4 | a.value_dim) % LANES == 0
+    for index in range(a.key_dim):
+        for column in range(0, count, LANES):
+            values = load(tile, index * _COLUMNS + column)
+            if streams:
+                stream(state, index * a.value_dim + column, values)
+            else:
+                store_until(ahead(state, index * a.value_dim), column, count, values)
+
+
 def _recur(arguments: Address, task: int, scratch: Address, like: Address) -> None:
     """One pass over the tile for each row decays it, adds to it, and reads it with the query and the next key."""
     a = arguments[0]
@@ -250,9 +264,8 @@ def _recur(arguments: Address, task: int, scratch: Address, like: Address) -> No
             )
         _store_four(y, count, _plus(_four(0.0), q_scale, answer))
         key, next_key, target = next_key, key, int32s(a.targets)[row]
-        state = at(a.pool, scratch, (target * a.heads + head) * size + column)
-        for index in range(a.key_dim if target >= 0 else 0):
-            _store_four(ahead(state, index * a.value_dim), count, _load_four(ahead(tile, index * _COLUMNS), _COLUMNS))
+        if target >= 0:
+            _keep(a, tile, at(a.pool, scratch, (target * a.heads + head) * size + column), count, target == source)
 
 
 class Recur(NativeKernel):

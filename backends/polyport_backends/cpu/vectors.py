@@ -143,6 +143,13 @@ def store(builder: ir.IRBuilder, pointer: Pointer, index: ir.Value, x: ir.Value)
     _emit_store(builder, pointer, index, x)
 
 
+@instruction()
+def stream(builder: ir.IRBuilder, floats: Pointer, index: ir.Value, x: ir.Value) -> None:
+    """Store a whole, aligned cache line without reading it first, or keeping it in the cache."""
+    stored = builder.store(x, _stored(builder, floats, index), align=4 * LANES)
+    stored.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+
+
 @instruction(lambda like: like)
 def _spare_lanes(builder: ir.IRBuilder, like: Pointer) -> ir.Value:
     with builder.goto_entry_block():

@@ -21,11 +21,16 @@ class Arena:
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = torch.Size(shape).numel() * dtype.itemsize
-        if size + _ALIGNMENT > len(self._rest):
-            self._rest = np.empty(max(size + _ALIGNMENT, _BLOCK_BYTES), np.uint8)
-        start = -self._rest.ctypes.data % _ALIGNMENT
-        own, self._rest = self._rest[start : start + size], self._rest[start + size :]
+        if size > len(self._rest):
+            self._rest = aligned(max(size, _BLOCK_BYTES))
+        own, self._rest = self._rest[:size], self._rest[size + -size % _ALIGNMENT :]
         return torch.from_numpy(own).view(dtype).view(shape)
+
+
+def aligned(size: int) -> np.ndarray:
+    """Bytes that start a cache line."""
+    block = np.empty(size + _ALIGNMENT, np.uint8)
+    return block[-block.ctypes.data % _ALIGNMENT :][:size]
 
 
 def mapped(size: int) -> np.ndarray:

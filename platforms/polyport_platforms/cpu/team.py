@@ -1,5 +1,6 @@
 """A team of threads that runs native calls: at once, or as a recorded list that never returns to Python."""
 
+import math
 import threading
 import weakref
 from collections import defaultdict
@@ -13,12 +14,14 @@ from numba import types
 from torch import Tensor
 
 from polyport_platforms.cpu import workers
-from polyport_platforms.cpu.arena import mapped
+from polyport_platforms.cpu.arena import aligned, mapped
 from polyport_platforms.cpu.native import compile_function
 
 NATIVE_CALLS = "native_calls"
 SCRATCH_FLOATS = 2**18
 """What each task may use."""
+_REUSED_SIZES = range(2**20, 2**26)
+"""The heap gives such buffers back to the system after each layer, and a prompt then pays for their pages again."""
 
 
 class Team:
@@ -36,7 +39,7 @@ class Team:
         self._lead = partial(_compile(workers.lead, 5), self._control.ctypes.data)
         self._busy = threading.Lock()
         self._recorded: list[bytes] | None = None
-        self._idle_blocks: defaultdict[int, list[np.ndarray]] = defaultdict(list)
+        self._idle_blocks: defaultdict[tuple[bool, int], list[np.ndarray]] = defaultdict(list)
         self._alarms = [threading.Event() for _ in range(threads - 1)]
         disbanded = threading.Event()
         for thread, alarm in enumerate(self._alarms, 1):
@@ -54,11 +57,11 @@ class Team:
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """While recording, the memory outlives the tensor, and passes to a later call once the tensor is dropped."""
-        if self._recorded is None:
+        size, recording = math.prod(shape) * dtype.itemsize, self._recorded is not None
+        if not (recording or size in _REUSED_SIZES):
             return torch.empty(shape, dtype=dtype)
-        size = torch.Size(shape).numel() * dtype.itemsize
-        idle = self._idle_blocks[size.bit_length()]
-        block = idle.pop() if idle else torch.empty(2 ** size.bit_length(), dtype=torch.uint8).numpy()
+        idle = self._idle_blocks[recording, size.bit_length()]
+        block = idle.pop() if idle else aligned(2 ** size.bit_length())
         lent = block[:size]
         weakref.finalize(lent, idle.append, block).atexit = False
         return torch.from_numpy(lent).view(dtype).view(shape)
