@@ -1,4 +1,4 @@
-"""The CPU's team of threads, and its cache of compiled code."""
+"""The CPU's team of threads, its cache of compiled code, and the edges of its kernels that the shared cases miss."""
 
 import gc
 import os
@@ -10,6 +10,14 @@ import pytest
 import torch
 
 from polyport import LLM, SamplingParams
+from polyport.batch import RowKind
+from polyport.conformance.batches import Extent
+from polyport.conformance.trial import make_scene, trial
+from polyport.engine.drafts import Drafter
+from polyport.ops import DeltaRule, Experts, PagedAttention
+from polyport.registry.discovery import open_platform
+from polyport.registry.kernel import Candidate
+from polyport_backends.cpu import DecodeAttention, MixExperts, Recur
 from polyport_backends.cpu.rowwise import Rows, Sum
 from polyport_backends.cpu.vectors import FLOAT32
 from polyport_platforms.cpu import native
@@ -39,6 +47,78 @@ def test_a_decode_step_does_not_return_to_python_for_each_op(checkpoints, monkey
         next(updates), next(updates)
         monkeypatch.setattr(Team, "run", lambda *_: pytest.fail("a kernel ran from Python"))
         assert len(list(updates)[-1].outputs[0].token_ids) == 20
+
+
+@pytest.mark.parametrize("family", ["swiftkv", "qwen3.5-moe", "qwen3.5-scaled"])
+def test_nor_does_a_verify_step(checkpoints, monkeypatch, family):
+    class Constant(Drafter):
+        def propose(self, answer):
+            return [1, 2, 3]
+
+    with LLM(checkpoints.folder(family), device="cpu", speculative_config={"method": "ngram"}) as llm:
+        llm.engine.drafter = Constant()
+        updates = llm.stream(as_prompts(random_tokens(5, 0))[0], SamplingParams(max_tokens=99, ignore_eos=True))
+        next(updates), next(updates), next(updates)
+        monkeypatch.setattr(Team, "run", lambda *_: pytest.fail("a kernel ran from Python"))
+        for _ in range(15):
+            next(updates)
+        assert llm.engine.verified_drafts >= 45
+
+
+def test_a_large_buffer_is_lent_again_only_once_its_views_are_gone():
+    team, shape = Team(1), (2**10, 2**10)
+    view = team.empty(shape, torch.float32)[0]
+    first, other = view.data_ptr(), team.empty(shape, torch.float32)
+    assert other.data_ptr() != first
+    del view
+    assert team.empty(shape, torch.float32).data_ptr() == first
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_experts_deeper_than_one_stretch_and_busier_than_one_block(dtype):
+    op = Experts(dtype=dtype, width=801, inner=790, experts=3, top_k=2)
+    candidate, extents = Candidate("cpu", MixExperts, (op, None)), [Extent(RowKind.FRESH, 400, 400)]
+    assert trial(candidate, open_platform("cpu"), extents) is None
+
+
+def test_the_longest_verify_step_in_a_window():
+    op = PagedAttention(dtype=torch.float32, heads=7, kv_heads=1, head_dim=33, scale=0.2, window=(100, 0))
+    extents = [Extent(RowKind.VERIFY, 32, context) for context in (32, 131, 400)]
+    assert trial(Candidate("cpu", DecodeAttention, (op,)), open_platform("cpu"), extents) is None
+
+
+def scene_and_run(kernel, ops, extent):
+    platform = open_platform("cpu")
+    scene, built = make_scene(Candidate("cpu", kernel, ops), platform, [extent]), kernel(ops, platform)
+    return scene, lambda: built.run(scene.batch, scene.steps, *scene.inputs)[0]
+
+
+def test_broken_router_logits_harm_no_other_row():
+    op = Experts(dtype=torch.float32, width=50, inner=21, experts=5, top_k=3)
+    scene, run = scene_and_run(MixExperts, (op, None), Extent(RowKind.FRESH, 5, 5))
+    before = run()
+    scene.inputs[1][:3] = torch.tensor([[torch.nan], [-torch.inf], [torch.inf]])
+    assert torch.equal(run()[3:], before[3:])
+
+
+def test_packed_experts_give_back_their_rows():
+    op = Experts(dtype=torch.bfloat16, width=50, inner=21, experts=5, top_k=3)
+    for weight in op.declare_weights().values():
+        dense, some = torch.randn(weight.shape).bfloat16(), torch.randperm(weight.shape[0])[:60]
+        weight.layout = MixExperts.matrix_layout(op, open_platform("cpu"))
+        weight.fill(dense)
+        assert torch.equal(weight.dense(), dense)
+        assert torch.equal(weight.rows(some), dense[some])
+
+
+def test_a_state_that_only_decays_never_turns_subnormal():
+    op = DeltaRule(dtype=torch.float32, key_heads=1, value_heads=1, key_dim=16, value_dim=16)
+    scene, run = scene_and_run(Recur, (op,), Extent(RowKind.CONTINUED, 135, 200))
+    scene.steps[0].tensor("A_log").zero_(), scene.steps[0].tensor("dt_bias").zero_()
+    scene.inputs[0].zero_(), scene.inputs[1].zero_()  # each row halves it, and adds nothing
+    run()
+    state = scene.steps[0].state.data[scene.batch.states.host_targets[-1]].abs()
+    assert torch.finfo(torch.float32).tiny < state.min() <= state.max() < 1e-12
 
 
 def test_closing_an_engine_ends_its_threads(checkpoints):
