@@ -12,7 +12,7 @@ from polyport.checkpoint.files import ModelFiles
 from polyport.errors import OptionError, RequestError
 from polyport.intake import Intake, model_name
 from polyport.options import EngineOptions
-from polyport.prompts import Conversation, Prompt, Tokenized
+from polyport.prompts import Conversation, Prompt, PromptReader, Tokenized
 from polyport.remote.client import EngineClient
 from polyport.remote.job import Job
 from polyport.results import RequestOutput
@@ -51,7 +51,7 @@ class AsyncLLM:
         lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput]:
         """Yield the same result again as it grows. Closing the generator, or cancelling its task, aborts it."""
-        return self._updates(partial(self.intake.prompts.read, prompt), sampling_params, request_id, lora_request)
+        return self._updates(partial(PromptReader.read, prompt=prompt), sampling_params, request_id, lora_request)
 
     def chat(
         self,
@@ -64,7 +64,7 @@ class AsyncLLM:
         **options: Any,
     ) -> AsyncGenerator[RequestOutput]:
         """The same for one conversation. The options are those of `LLM.chat`."""
-        read = partial(self.intake.prompts.read_chat, messages, chat_template_kwargs, **options)
+        read = partial(PromptReader.read_chat, messages=messages, variables=chat_template_kwargs, **options)
         return self._updates(read, sampling_params, request_id, lora_request)
 
     async def abort(self, request_id: str) -> None:
@@ -90,7 +90,7 @@ class AsyncLLM:
         self.close()
 
     async def _updates(
-        self, read: Callable[[], Tokenized], params: Any, name: str | None, adapter: LoRARequest | None
+        self, read: Callable[[PromptReader], Tokenized], params: Any, name: str | None, adapter: LoRARequest | None
     ) -> AsyncGenerator[RequestOutput]:
         if name in self._named:
             raise RequestError(f"the request_id {name!r:.80} is in use")
@@ -114,11 +114,10 @@ class AsyncLLM:
             if job:
                 self.engine.abort(job)
 
-    def _job(self, read: Callable[[], Tokenized], params: Any, adapter: LoRARequest | None) -> Job:
-        if adapter:
-            raise RequestError("lora_request is not supported by this version")
-        request = self.intake.request(read(), self.intake.complete(params))
+    def _job(self, read: Callable[[PromptReader], Tokenized], params: Any, adapter: LoRARequest | None) -> Job:
+        intake = self.intake.for_adapter(adapter)
+        request = intake.request(read(intake.prompts), intake.complete(params))
         try:
-            return Job([request], self.intake.tokenizer, streaming=True)
+            return Job([request], intake.tokenizer, streaming=True)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise RequestError(f"a request must hold only plain data: {error}") from error

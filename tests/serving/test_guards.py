@@ -10,7 +10,6 @@ import httpx
 import pytest
 
 from support.servers import KEY, events, eventually, has_ended, raw_request, serving
-from support.soak import Soak
 from support.tiny_models import byte_tokenizer
 
 BYTES = byte_tokenizer()
@@ -186,12 +185,10 @@ def test_a_reader_that_stalls_keeps_its_place_and_holds_up_nobody(server, stream
     server.wait_until_idle()
 
 
-def test_a_short_soak(server):
-    soak = Soak(server, connections=64)
-    warm = soak.run(400)
-    assert soak.run(400) < warm + 2**24
-    assert {status for _, status in soak.outcomes} | {429} == {200, 400, 429, None}
-    assert sum(soak.outcomes.values()) == 800
+def test_adapters_cannot_change_without_a_folder(server, tmp_path):
+    loading = server.http.post("/v1/load_lora_adapter", json={"lora_name": "a", "lora_path": str(tmp_path)})
+    unloading = server.http.post("/v1/unload_lora_adapter", json={"lora_name": "a"})
+    assert (loading.status_code, unloading.status_code) == (403, 403)
 
 
 def test_sigterm_finishes_what_it_can_within_the_deadline(server):

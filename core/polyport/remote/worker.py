@@ -20,7 +20,9 @@ _REPORT_INTERVAL = 0.005
 """Seconds. Faster steps are reported together, except for an answer's first and last tokens."""
 _SHARED_CORES_INTERVAL = 0.05
 """The same where the model runs on the cores that also serve HTTP, so that each report is paid for in tokens."""
-_PREPARING_THREADS = 4
+_COMPILING_THREADS = 4
+_LOADING_THREADS = 32
+"""They only wait for the disk, and an adapter that is in memory should not wait behind them."""
 
 
 class Worker:
@@ -28,7 +30,7 @@ class Worker:
 
     def __init__(self, llm: LLM, inbox: SimpleQueue[Any], reports: Channel) -> None:
         self._llm, self._engine, self._inbox, self._reports = llm, llm.engine, inbox, reports
-        self._threads = ThreadPoolExecutor(_PREPARING_THREADS)
+        self._compilers, self._loaders = ThreadPoolExecutor(_COMPILING_THREADS), ThreadPoolExecutor(_LOADING_THREADS)
         self._jobs: dict[int, dict[int, Answer]] = {}
         """Each one's unfinished answers, by index. It is empty while the job is being prepared."""
         self._places: dict[Answer, tuple[int, int]] = {}
@@ -58,7 +60,9 @@ class Worker:
             self.fail(job, RequestError(f"a request must hold only plain data: {error}"))
             return
         if any(request.lark for request in requests):
-            self._threads.submit(self._prepare_slowly, job, requests)
+            self._compilers.submit(self._prepare_slowly, job, requests)
+        elif any(request.adapter for request in requests):
+            self._loaders.submit(self._prepare_slowly, job, requests)
         else:
             self.admit(job, self._answers(requests))
 

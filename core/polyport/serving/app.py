@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from polyport.async_llm import AsyncLLM
 from polyport.errors import PolyportError
-from polyport.serving.bodies import B, Chat, Completion, Detokenize, Tokenize, read_body
+from polyport.serving.bodies import B, Chat, Completion, Detokenize, LoadAdapter, Tokenize, UnloadAdapter, read_body
 from polyport.serving.catalogue import Catalogue
 from polyport.serving.chat import ChatReply
 from polyport.serving.completions import CompletionReply
@@ -56,6 +56,8 @@ class Service:
             app.add_route(path, read, ["GET"])
         for path, act in actions.items():
             app.add_route(path, _Action(act), ["POST"])  # type: ignore[arg-type]  # an ASGI app is a route too
+        app.add_route("/v1/load_lora_adapter", self._load, ["POST"])
+        app.add_route("/v1/unload_lora_adapter", self._unload, ["POST"])
         return partial(self._guard, app) if self._options.api_key else app
 
     async def _guard(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
@@ -94,7 +96,7 @@ class Service:
             if count > most:
                 raise Refusal(f"the request asks for {count} answers, and the limit is {most}")
             with self._places(count - 1):
-                name, served = self._catalogue.find(body.model)
+                name, served = await self._catalogue.find(body.model)
                 reply = await inline_if(is_small and count <= _QUICKLY_MADE_ANSWERS, new_reply, body, name, served)
                 del body
                 try:
@@ -105,8 +107,20 @@ class Service:
     async def _convert(self, kind: Any, convert: Any, request: Request, send: Send) -> None:
         with self._places(1):
             body, is_small = await self._read(request, kind)
-            response = json_response(await inline_if(is_small, convert, body, self._catalogue.find(body.model)[1]))
-            await response(request.scope, request.receive, send)
+            _, served = await self._catalogue.find(body.model)
+            await json_response(await inline_if(is_small, convert, body, served))(request.scope, request.receive, send)
+
+    async def _load(self, request: Request) -> Response:
+        with self._places(1):
+            body, _ = await self._read(request, LoadAdapter)
+            await self._catalogue.load(body.lora_name, body.lora_path, body.load_inplace)
+        return json_response(self._catalogue.card(body.lora_name))
+
+    async def _unload(self, request: Request) -> Response:
+        with self._places(1):
+            body, _ = await self._read(request, UnloadAdapter)
+        self._catalogue.unload(body.lora_name)
+        return json_response({"id": body.lora_name, "object": "model", "deleted": True})
 
     async def _read(self, request: Request, kind: type[B]) -> tuple[B, bool]:
         body, is_small = await read_body(request, kind, self._options.max_body_bytes)

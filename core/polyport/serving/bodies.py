@@ -159,6 +159,15 @@ class Detokenize(Body):
     model: str | None = None
 
 
+class UnloadAdapter(Body, kw_only=True):
+    lora_name: Annotated[str, Meta(min_length=1, max_length=256)]
+
+
+class LoadAdapter(UnloadAdapter, kw_only=True):
+    lora_path: Annotated[str, Meta(min_length=1, max_length=4096)]
+    load_inplace: bool = False
+
+
 B = TypeVar("B", bound=Body)
 
 

@@ -21,6 +21,7 @@ class ServerOptions:
     allowed_media_domains: Sequence[str] | None = option(
         None, _NAMES, "A HOST or HOST:PORT that images may be fetched from. May be repeated."
     )
+    lora_dir: str | None = option(None, TEXT, "Let clients load adapters from inside this folder, and unload them.")
     max_body_bytes: int = option(2**25, integer(1), "The largest request, and the most that one may have fetched.")
     max_queue_length: int = option(2048, integer(1), "The most answers that wait, run or are still being sent.")
     shutdown_timeout: float = option(30.0, number(0, 1e6), "Seconds that running requests get after SIGTERM.")

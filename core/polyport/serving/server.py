@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,9 @@ import uvicorn
 
 from polyport.async_llm import AsyncLLM
 from polyport.errors import EngineError, OptionError
+from polyport.sampling_params import LoRARequest
 from polyport.serving.app import Service
-from polyport.serving.catalogue import Catalogue, Served
+from polyport.serving.catalogue import Catalogue
 from polyport.serving.options import KEY_VARIABLES, ServerOptions
 
 logger = logging.getLogger(__name__)
@@ -28,13 +30,16 @@ _IDLE_CONNECTION_SECONDS = 75
 _SECONDS_TO_SEND_ERRORS = 2
 
 
-def serve(model: str, engine: dict[str, Any], options: ServerOptions) -> None:
+def serve(model: str, engine: dict[str, Any], options: ServerOptions, adapters: Iterable[LoRARequest]) -> None:
     """Connections are refused until the model is warm. Then its URL is printed."""
     keys = [options.api_key, *map(os.environ.get, KEY_VARIABLES)]
     options, template = replace(options, api_key=next(filter(None, keys), None)), _read_template(options.chat_template)
+    folder = _adapter_folder(options.lora_dir)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn drains first, then raises the signal again
     with _bind(options) as listener, AsyncLLM(model, **engine) as llm:
-        catalogue = Catalogue(options.served_model_name or [model], Served(llm.intake, template))
+        catalogue = Catalogue(llm, options.served_model_name or [model], template, folder)
+        for adapter in adapters:
+            asyncio.run(catalogue.add(adapter))
         config = uvicorn.Config(
             Service(llm, catalogue, options).app(),
             interface="asgi3",
@@ -89,6 +94,14 @@ def _bind(options: ServerOptions) -> socket.socket:
     if not options.api_key and not ipaddress.ip_address(address[0]).is_loopback:
         logger.warning("Anyone who can reach %s can use this server. --api-key guards it.", options.host)
     return listener
+
+
+def _adapter_folder(given: str | None) -> Path | None:
+    if given is None:
+        return None
+    if not (given and (folder := Path(given).expanduser().resolve()).is_dir()):
+        raise OptionError(f"--lora-dir must be a folder, and {given!r} is none")
+    return folder
 
 
 def _read_template(given: str | None) -> str | None:

@@ -16,11 +16,16 @@ class Spelling:
     def __init__(self, intake: Intake) -> None:
         self._tokenizer, self._grammars = intake.tokenizer, intake.grammars
         self._added: dict[str, int] = self._tokenizer.get_added_vocab() if self._tokenizer else {}
+        self._added_texts = {token: text for text, token in self._added.items()}
+        """The grammars' tokens are the base model's, and lack an adapter's."""
         with suppress(RequestError):  # now, and not while requests wait
-            self.bytes(0)
+            _ = self._tokenizer and self._grammars.tokens
 
     def bytes(self, token: int) -> bytes:
-        return self._grammars.tokens.decode_bytes([token]) if self._tokenizer else b"token_id:%d" % token
+        if token in self._added_texts:
+            return self._added_texts[token].encode()
+        is_known = self._tokenizer and token < self._grammars.tokens.vocab_size
+        return self._grammars.tokens.decode_bytes([token]) if is_known else b"token_id:%d" % token
 
     def text(self, token: int) -> str:
         """Part of a character is written as OpenAI writes it."""
@@ -32,8 +37,9 @@ class Spelling:
 
     def special_id(self, text: str) -> int | None:
         """The token for a marker, if a grammar cannot reach that token by its text."""
-        token = self._added.get(text)
-        return token if token is not None and self._grammars.tokens.is_special_token(token) else None
+        tokens = self._grammars.tokens
+        token = self._added.get(text, tokens.vocab_size)
+        return token if token < tokens.vocab_size and tokens.is_special_token(token) else None
 
 
 class KeepingMarkers:
