@@ -99,8 +99,10 @@ class InputBuilder:
         starts, rows, has_prompts = layout.starts, len(layout.slots), layout.kinds[-1] in RowKind.PROMPT
         first_rows = starts[len(decodes) :].tolist()
         token_ids, positions = np.zeros(rows, np.int64), self._positions(layout)
-        if schedule.drafts:
-            token_ids[: first_rows[0]] = [token for each in decodes for token in (0, *each.drafts)]
+        unseen: Sequence[int] = range(len(decodes))
+        if self._capacity.drafts:  # the host has often waited, and after drafts only it knows the last token
+            token_ids[: first_rows[0]] = [token for each in decodes for token in (each.tokens[-1], *each.drafts)]
+            unseen = [index for index, each in enumerate(decodes) if each.in_flight > 1]
         for (answer, start, stop, _), row in zip(chunks, first_rows, strict=False):
             token_ids[row : row + stop - start] = answer.tokens[start:stop]
             if answer.positions is not None:
@@ -132,12 +134,12 @@ class InputBuilder:
         # A padding prompt with no rows points at its neighbour's last, and must not take that seat.
         seats = layout.seats if shape and has_prompts else layout.row_seats[sampled]
         inputs, device_seats = self._send(layout, token_ids, positions, seats, layout.indices[sampled], extra)
-        if decodes:
-            tokens, own_seats = inputs.batch.token_ids, device_seats[: len(decodes)]
-            if schedule.drafts:
-                tokens.index_copy_(0, inputs.batch.query_starts[: len(decodes)].long(), self.last_tokens[own_seats])
-            else:
-                torch.index_select(self.last_tokens, 0, own_seats, out=tokens[: len(decodes)])
+        if unseen and len(unseen) == first_rows[0]:
+            count = len(decodes)
+            torch.index_select(self.last_tokens, 0, device_seats[:count], out=inputs.batch.token_ids[:count])
+        elif unseen:
+            own_rows, own_seats = self._platform.upload(np.stack([starts[unseen], layout.seats[unseen]]))
+            inputs.batch.token_ids[own_rows] = self.last_tokens[own_seats]
         return inputs
 
     def build_draft(self, seats: Sequence[int], contexts: Sequence[int], shape: StepShape | None) -> StepInputs:

@@ -72,7 +72,7 @@ class Runner:
         launched = Launched(schedule.sampling())
         count = len(launched.answers)
         plain = all(self._is_plain[answer.seat] for answer in launched.answers)
-        tokens = None
+        tokens, waits = None, schedule.drafts or self.head_drafter
         if shape := self.replays.shape_for(schedule):
             replay = self.replays.get(shape)
             if self.head_drafter:
@@ -91,22 +91,20 @@ class Runner:
                 tokens = self._choose(inputs.batch, hidden, inputs)
             elif tokens is None:
                 tokens = self._choose_adjusted(schedule, launched, hidden, inputs)
-            if not schedule.drafts:
+            if not waits:
                 self._inputs.last_tokens.index_copy_(0, inputs.seats, tokens)
             launched.tokens = to_host(tokens)
-        if schedule.drafts or self.head_drafter:
-            self._platform.fence().synchronize()
+        launched.fence = self._platform.fence()
+        if waits:
+            launched.fence.synchronize()
             drawn = [] if launched.tokens is None else launched.tokens.tolist()
             launched.accepted = accepted = _accepted_rows(schedule, drawn)
-            if schedule.drafts:
-                latest = np.array([(answer.seat, drawn[rows[-1]]) for answer, rows in accepted.items()])
-                self._inputs.last_tokens.index_copy_(0, *self._platform.upload(latest.T.copy()))
             if self.head_drafter:
                 with self._platform.between_kernels():
                     self.head_drafter.follow(
                         inputs.batch, shape, hidden, *_outcome(schedule, inputs.batch, accepted, drawn)
                     )
-        launched.fence = self._platform.fence()
+                launched.fence = self._platform.fence()
         if not plain and launched.tokens is not None:
             self._constraints.remember(launched.answers, launched.tokens, launched.fence)
         return launched
