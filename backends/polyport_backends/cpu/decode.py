@@ -141,6 +141,11 @@ def _absorb(
 ) -> None:
     """The queries take in the next keys from `first`, which is a multiple of 16."""
     count, panel = min(_KEYS, stop - first), ahead(scratch, _PANEL)
+    # One touch of each upcoming page lets the CPU translate their addresses all at once.
+    for key in range(first + _KEYS, min(first + 2 * _KEYS, stop), LANES):
+        start = _key_start(a, sequence, kv_head, key)
+        prefetch(at(a.k, like, start), 0)
+        prefetch(at(a.v, like, start), 0)
     for key in range(0, count, LANES):
         start = _key_start(a, sequence, kv_head, first + key)
         _turn_keys(a, at(a.k, like, start), at(a.v, like, start), ahead(panel, key % PANEL), scratch)
