@@ -76,7 +76,9 @@ def main() -> None:
     parser.add_argument("--layers", type=int, help="in place of the shape's own, to fit in less memory")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    config = CONFIGS[options.shape] | ({"num_hidden_layers": options.layers} if options.layers else {})
+    layers = options.layers or CONFIGS[options.shape]["num_hidden_layers"]
+    # transformers cannot generate without a layer of attention.
+    config = CONFIGS[options.shape] | {"num_hidden_layers": layers, "full_attention_interval": min(layers, 4)}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         llm = LLM(folder, load_format="dummy", device="cpu", max_num_seqs=1)
