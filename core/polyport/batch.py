@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from polyport.tracing import serial_number
+
 if TYPE_CHECKING:
     from polyport.adapters import AdapterRows
     from polyport.recording import Recording
@@ -72,6 +74,10 @@ class Batch:
     recording: Recording | None = None
     """Set while the step is being recorded for replay."""
     _plans: dict[Kernel, Any] = field(default_factory=dict, init=False, repr=False)
+    serial: int = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "serial", serial_number(self))
 
     @classmethod
     def from_host(
@@ -145,7 +151,10 @@ class Batch:
 
         Each run of neighbouring rows becomes a sequence, whose context ends with it.
         """
-        return self if self.output_rows is None else self._selection
+        if self.output_rows is None:
+            return self
+        # It is the host's work. As a decorator, `disable` would import the compiler at every start.
+        return torch.compiler.disable(Batch.select)(self) if torch.compiler.is_compiling() else self._selection
 
     @cached_property
     def _selection(self) -> Batch:

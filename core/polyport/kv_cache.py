@@ -66,6 +66,11 @@ class KVCache:
         if clean:
             self.keys.zero_()
             self.values.zero_()
+        self.share_out()
+
+    def share_out(self) -> None:
+        """Give each of `layers` its part of the pools."""
+        pages = len(self.keys) // (len(self.layers) or 1)
         for index, layer in enumerate(self.layers):
             layer.keys, layer.values = (pool[index * pages : (index + 1) * pages] for pool in (self.keys, self.values))
 

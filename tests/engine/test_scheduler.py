@@ -1,14 +1,17 @@
 """The scheduler against a model of the device that knows what each cache slot holds."""
 
 from collections import deque
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from polyport.engine import states
 from polyport.engine.capacity import Capacity
 from polyport.engine.pages import PagePool
 from polyport.engine.scheduler import Scheduler, Sequence
+from polyport.state import MOST_SNAPSHOTS
 
 
 def next_token(tokens):
@@ -16,19 +19,23 @@ def next_token(tokens):
 
 
 class Device:
-    """A slot holds the salt and all the tokens that shaped it. Reading any other value is the fault to catch."""
+    """A slot, of a page or of the state, holds the salt and all the tokens that shaped it.
 
-    def __init__(self, page_size):
-        self.page_size, self.slots, self.tables, self.last_token, self.truth = page_size, {}, {}, {}, {}
+    Reading any other value is the fault to catch.
+    """
+
+    def __init__(self, capacity):
+        self.capacity, self.slots, self.states, self.tables, self.truth = capacity, {}, {}, {}, {}
 
     def run(self, schedule):
+        """Returns the count of rows, and the tokens that stand for each sequence that sampled."""
         for sequence in schedule.admitted:
             self.tables[sequence.seat], self.truth[sequence] = list(sequence.pages), list(sequence.tokens)
         for sequence, index in schedule.grown:
-            self.tables[sequence.seat][index:] = [sequence.pages[index]]
+            self.tables[sequence.seat][index : index + 1] = [sequence.pages[index]]
         for sequence in schedule.decodes:
-            self.truth[sequence].append(self.last_token[sequence.seat])
-        work = [(each, each.computed - 1, each.computed) for each in schedule.decodes]
+            self.truth[sequence] += sequence.drafts
+        work = [(each, each.computed - 1 - len(each.drafts), each.computed) for each in schedule.decodes]
         work += [chunk[:3] for chunk in schedule.chunks]
         written = [self._slot(each, at) for each, start, stop in work for at in range(start, stop)]
         assert len(written) == len(set(written))
@@ -36,15 +43,46 @@ class Device:
             self.slots |= {self._slot(sequence, at): self._value(sequence, at) for at in range(start, stop)}
         for sequence, _, stop in work:
             assert all(self.slots[self._slot(sequence, at)] == self._value(sequence, at) for at in range(stop))
-        sampled = [(each, next_token(self.truth[each])) for each in schedule.sampling()]
-        self.last_token |= {each.seat: token for each, token in sampled}
-        return len(written), sampled
+        if self.capacity.states:
+            self._recur(work, decodes=len(schedule.decodes))
+        return len(written), [(each, self._sample(each)) for each in dict.fromkeys(schedule.sampling())]
+
+    def _recur(self, work, decodes):
+        targets = [slot for sequence, *_ in work for slot in sequence.trail.targets.values()]
+        assert len(targets) == len(set(targets))
+        for index, (sequence, start, stop) in enumerate(work):
+            source, own = sequence.trail.source, sequence.trail.targets
+            assert self.states[source] == self._value(sequence, start - 1) if start else source == -1
+            assert source not in targets or source == own[0 if index < decodes else stop - start - 1]
+            assert (
+                len(own) == stop - start if index < decodes else len(own.keys() - {stop - start - 1}) <= MOST_SNAPSHOTS
+            )
+        for sequence, start, _ in work:
+            self.states |= {slot: self._value(sequence, start + row) for row, slot in sequence.trail.targets.items()}
+
+    def _sample(self, sequence):
+        tokens = self.truth[sequence]
+        del tokens[len(tokens) - len(sequence.drafts) :]
+        count = len(tokens)
+        for draft in (*sequence.drafts, None):
+            tokens.append(next_token(tokens))
+            if tokens[-1] != draft:
+                break
+        return tokens[count:]
 
     def _slot(self, sequence, at):
-        return self.tables[sequence.seat][at // self.page_size], at % self.page_size
+        return self.tables[sequence.seat][at // self.capacity.page_size], at % self.capacity.page_size
 
     def _value(self, sequence, at):
         return sequence.salt, tuple(self.truth[sequence][: at + 1])
+
+
+def guess(tokens, count):
+    """Right, except at every fifth position."""
+    tokens = list(tokens)
+    for _ in range(count):
+        tokens.append(next_token(tokens) + (len(tokens) % 5 == 0))
+    return tokens[len(tokens) - count :]
 
 
 arrivals = st.tuples(
@@ -53,7 +91,7 @@ arrivals = st.tuples(
 events = st.one_of(arrivals, arrivals, st.integers(0, 30), st.booleans(), st.booleans(), st.booleans())
 
 
-@settings(max_examples=400)
+@settings(max_examples=800)
 @given(
     st.lists(events, min_size=5, max_size=60),
     st.sampled_from([1, 2, 4]),
@@ -61,43 +99,66 @@ events = st.one_of(arrivals, arrivals, st.integers(0, 30), st.booleans(), st.boo
     st.integers(1, 5),
     st.integers(1, 20),
     st.booleans(),
+    st.sampled_from([0, 1, 3, 12]),
+    st.integers(0, 3),
+    st.booleans(),
 )
-def test_no_page_is_leaked_or_booked_twice(events, page_size, spare_pages, seats, budget, prefix_caching):
+def test_no_page_or_state_is_leaked_or_booked_twice(
+    events, page_size, spare_pages, seats, budget, prefix_caching, spare_states, drafts, draft_head
+):
     """Requests arrive and are aborted at random, and a step may stay in flight while the next is scheduled."""
-    pages = 24 // page_size + spare_pages
-    scheduler = Scheduler(Capacity(24, min(seats, budget), budget, pages, page_size), prefix_caching)
-    device, live, in_flight = Device(page_size), [], deque()
+    pages, seats = 24 // page_size + spare_pages, min(seats, budget)
+    capacity = Capacity(
+        24,
+        seats,
+        budget,
+        pages,
+        page_size,
+        spare_states and seats + spare_states,
+        drafts,
+        budget,
+        draft_head and drafts > 0,
+    )
+    with mock.patch.multiple(states, _MILESTONE=4, _TAIL=2):
+        scheduler, device, live, in_flight = Scheduler(capacity, prefix_caching), Device(capacity), [], deque()
 
-    def step(overlap):
-        if schedule := scheduler.schedule():
-            rows, sampled = device.run(schedule)
-            assert rows <= budget
-            assert all(chunk.samples for chunk in schedule.chunks[:-1])
-            in_flight.append(sampled)
-        while len(in_flight) > bool(overlap and schedule):
-            for sequence, token in in_flight.popleft():
-                if sequence in live:
-                    assert token == next_token(sequence.tokens)
-                    scheduler.accept(sequence, token)
+        def step(overlap):
+            if schedule := scheduler.schedule():
+                rows, sampled = device.run(schedule)
+                assert rows <= budget
+                assert all(chunk.samples for chunk in schedule.chunks[:-1])
+                in_flight.append((sampled, schedule.drafts))
+            while len(in_flight) > bool(overlap and schedule and not schedule.drafts):
+                sampled, verified = in_flight.popleft()
+                for sequence, tokens in (each for each in sampled if each[0] in live):
+                    if verified:
+                        scheduler.settle(sequence, len(tokens) - 1)
+                    for token in tokens:
+                        assert token == next_token(sequence.tokens)
+                        scheduler.accept(sequence, token)
+                    assert len(sequence.tokens) <= sequence.limit
                     if len(sequence.tokens) == sequence.limit:
                         live.remove(sequence)
                         scheduler.remove(sequence)
-        scheduler.audit()
+                    elif sequence.decoding and not any(later for _, later in in_flight):
+                        sequence.drafts = guess(sequence.tokens, drafts)
+            scheduler.audit()
 
-    for event in events:
-        if isinstance(event, bool):
-            step(overlap=event)
-        elif isinstance(event, tuple):
-            prompt, answer, salt = event
-            live.append(Sequence(prompt, len(prompt) + answer, reusable=99, salt=salt))
-            scheduler.add(live[-1])
-        elif event < len(live):
-            scheduler.remove(live.pop(event))
-    for _ in range(3000):
-        if live:
-            step(overlap=True)
+        for event in events:
+            if isinstance(event, bool):
+                step(overlap=event)
+            elif isinstance(event, tuple):
+                prompt, answer, salt = event
+                live.append(Sequence(prompt, len(prompt) + answer, reusable=99, salt=salt))
+                scheduler.add(live[-1])
+            elif event < len(live):
+                scheduler.remove(live.pop(event))
+        for index in range(3000):
+            if live:
+                step(overlap=index % 3)
     assert not live
     assert scheduler.pool.available == pages
+    assert not scheduler.states or scheduler.states.pool.available == capacity.states
 
 
 def test_the_audit_notices_a_leak_and_a_double_booking():

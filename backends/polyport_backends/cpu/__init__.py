@@ -8,11 +8,12 @@ from polyport_backends.cpu.masks import MaskTokens
 from polyport_backends.cpu.prefill import DenseAttention, PromptAttention
 from polyport_backends.cpu.products import Lookup, Product
 from polyport_backends.cpu.recurrent import Convolve, Recur
-from polyport_backends.cpu.rotary import PrepareHeads
+from polyport_backends.cpu.rotary import NormaliseAllHeads, PrepareHeads
 from polyport_backends.cpu.rowwise import Activate, ActivatePlainly, Normalise, Sum
 from polyport_backends.cpu.sampling import Sampler
 
 KERNELS = (
     Product, Lookup, PrepareHeads, DecodeAttention, PromptAttention, DenseAttention, Normalise, Activate,
     ActivatePlainly, Sum, ApplyGate, ApplyScale, Convolve, Recur, MixExperts, Sampler, MaskTokens, Adapt,
+    NormaliseAllHeads,
 )  # fmt: skip

@@ -14,7 +14,19 @@ from polyport.platform import Platform
 from polyport.registry.kernel import Claim, Ops, Steps
 from polyport_backends.cpu.kernel import NativeKernel, address, weight_address
 from polyport_backends.cpu.rowwise import normalise
-from polyport_backends.cpu.vectors import LANES, Address, ahead, at, int64s, load, load_until, store, store_until
+from polyport_backends.cpu.vectors import (
+    LANES,
+    Address,
+    ahead,
+    at,
+    int64s,
+    lane_sum,
+    load,
+    load_until,
+    splat,
+    store,
+    store_until,
+)
 from polyport_platforms.cpu.native import inlined
 
 _ROWS_PER_TASK = 4
@@ -168,4 +180,51 @@ class PrepareHeads(NativeKernel):
             *cache,
         ))  # fmt: skip
         self.team.run(self._prepare.call(-(-rows // _ROWS_PER_TASK), preparation))
+        return tensors
+
+
+class AllHeads(NamedTuple):
+    x: int
+    row_stride: int
+    head_stride: int
+    heads: int
+    dim: int
+    gain: int
+    eps: float
+    offset: float
+
+
+def _normalise_all_heads(arguments: Address, row: int, scratch: Address, like: Address) -> None:
+    a = arguments[0]
+    squares = splat(0.0)
+    for head in range(a.heads):
+        for channel in range(0, a.dim, LANES):
+            value = load_until(at(a.x, like, row * a.row_stride + head * a.head_stride), channel, a.dim)
+            squares += value * value
+    scale = 1 / math.sqrt(lane_sum(squares) / (a.heads * a.dim) + a.eps)
+    for head in range(a.heads):
+        x, gain = at(a.x, like, row * a.row_stride + head * a.head_stride), at(a.gain, like, head * a.dim)
+        for channel in range(0, a.dim, LANES):
+            own_gain = load_until(gain, channel, a.dim) + a.offset
+            store_until(x, channel, a.dim, load_until(x, channel, a.dim) * scale * own_gain)
+
+
+class NormaliseAllHeads(NativeKernel):
+    claims = (Claim(HeadNorm, "offset", "whole"),)
+
+    @classmethod
+    def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
+        yield from super().objections(ops, platform)
+        if not ops[0].whole:
+            yield "takes only a norm over the whole width"
+
+    def __init__(self, ops: Ops, platform: Platform) -> None:
+        super().__init__(ops, platform)
+        self._task = self.task(_normalise_all_heads, AllHeads)
+
+    def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
+        [op] = self.ops
+        for name, x in zip("qk", tensors, strict=False):
+            arguments = x.data_ptr(), *x.stride()[:2], *x.shape[1:], weight_address(steps[0], name), op.eps, op.offset
+            self.team.run(self._task.call(x.shape[0], AllHeads._make(arguments)))
         return tensors

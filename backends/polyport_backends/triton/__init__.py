@@ -6,12 +6,12 @@ from polyport_backends.triton.delta_chunks import DeltaChunks
 from polyport_backends.triton.delta_steps import DeltaSteps
 from polyport_backends.triton.experts import FewExperts, GroupedExperts
 from polyport_backends.triton.library import LibraryAdd, LibraryEmbedding, LibraryProduct
-from polyport_backends.triton.lora_products import AdaptedSkinnyProduct, AdaptedVectorProduct
+from polyport_backends.triton.lora_rows import AdaptedSkinnyProduct, AdaptedVectorProduct
 from polyport_backends.triton.lora_tiles import SegmentedLowRank
 from polyport_backends.triton.masks import MaskTokens
 from polyport_backends.triton.prefill import DenseAttention, PromptAttention
 from polyport_backends.triton.products import SkinnyProduct, VectorProduct, WideProduct
-from polyport_backends.triton.rotary import PrepareHeads
+from polyport_backends.triton.rotary import NormaliseAllHeads, PrepareHeads
 from polyport_backends.triton.rowwise import Activate, ActivatePlainly, ApplyGate, Normalise, Rescale
 from polyport_backends.triton.sampling import Sampler
 
@@ -19,5 +19,5 @@ KERNELS = (
     VectorProduct, SkinnyProduct, WideProduct, LibraryProduct, DecodeAttention, VerifyAttention, PromptAttention,
     DenseAttention, PrepareHeads, Convolution, DeltaSteps, DeltaChunks, FewExperts, GroupedExperts, Normalise,
     Activate, ActivatePlainly, ApplyGate, Rescale, Sampler, LibraryEmbedding, LibraryAdd, MaskTokens,
-    AdaptedVectorProduct, AdaptedSkinnyProduct, SegmentedLowRank,
+    AdaptedVectorProduct, AdaptedSkinnyProduct, SegmentedLowRank, NormaliseAllHeads,
 )  # fmt: skip

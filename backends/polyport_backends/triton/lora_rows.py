@@ -1,147 +1,196 @@
-"""LoRA for a few rows, each of which gathers its own adapter's matrices. The base product adds the result."""
+"""LoRA for a few rows, each of which gathers its own adapter's matrices. Loops run to each adapter's own rank."""
 
-import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from polyport import adapters
-from polyport.adapters import Bank
-from polyport.ops import LowRank
-from polyport_backends.triton.launch import await_inputs, let_next_start, power_of_two, prefetch
-from polyport_backends.triton.ragged import find_tile
+from polyport.batch import Batch
+from polyport.ops import Keep, LowRank, Tensors
+from polyport.platform import Platform
+from polyport.registry.kernel import Claim, Ops, Steps
+from polyport_backends.triton.launch import (
+    TritonKernel,
+    await_inputs,
+    let_next_start,
+    power_of_two,
+    prefetch,
+    weight_of,
+)
+from polyport_backends.triton.lora_bank import (
+    Adapted,
+    bank_arguments,
+    bounds_of,
+    find_columns,
+    fusion_objections,
+    load_affine,
+    read_entry,
+)
+from polyport_backends.triton.products import EPILOGUE, LINEAR, SkinnyProduct, VectorProduct
+from polyport_backends.triton.rowwise import activate
 
-RANKS = tl.constexpr(16)
-"""Taken at once. Loops run to each adapter's own rank."""
-_ALIGNMENT = tl.constexpr(adapters.ALIGNMENT)
+_ADAPTED = (Claim(Keep), LINEAR, Claim(LowRank, "float32_output"), *EPILOGUE)
+_SHRINKING_PROGRAMS = tl.constexpr(16)
 
 
 @dataclass(frozen=True)
-class Adapted:
+class Tiling:
+    ranks: int
     depth: int
-    width: int
-    parts: int
-    padded_parts: int
-    max_rank: int
-    grain: int
-    """Divides every part's width, which lets loads be wide."""
-
-    @classmethod
-    def of(cls, op: LowRank) -> "Adapted":
-        parts = len(op.parts)
-        return cls(op.in_features, op.out_features, parts, power_of_two(parts), op.max_rank, math.gcd(16, *op.parts))
-
-
-def bounds_of(op: LowRank, device: torch.device) -> Tensor:
-    return torch.tensor(op.bounds, dtype=torch.int32, device=device)
-
-
-def bank_arguments(bank: Bank) -> tuple[Tensor, Tensor, int]:
-    return bank.pool, bank.table, bank.table.stride(0)
+    columns: int
+    warps: int
+    prefetch: int = 3
 
 
 @triton.jit
-def read_entry(POOL: tl.tensor, TABLE: tl.tensor, slot_stride: tl.tensor, slot: tl.tensor, part: tl.tensor) -> tl.tuple:
-    """A, B, the rank, and whether a gain and a shift follow B. Slot -1 has rank 0."""
-    entry, real = TABLE + slot * slot_stride + part * 4, slot + 0 * part >= 0
-    a, b = tl.load(entry, real, 0) // _ALIGNMENT * _ALIGNMENT, tl.load(entry + 1, real, 0) // _ALIGNMENT * _ALIGNMENT
-    return POOL + a, POOL + b, tl.load(entry + 2, real, 0).to(tl.int32), tl.load(entry + 3, real, 0).to(tl.int32)
-
-
-@triton.jit
-def find_columns(BOUNDS: tl.tensor, tile: tl.tensor, BLOCK: tl.constexpr, L: tl.constexpr) -> tl.tuple:
-    """A tile's part, that part's first column and width, and the tile's first column within it."""
-    part, start, width, first = find_tile(BOUNDS, L.parts, tile, BLOCK)
-    return part, start // L.grain * L.grain, width // L.grain * L.grain, first
+def _prefetch_span(FIRST: tl.tensor, count: tl.tensor, EARLY: tl.constexpr) -> None:
+    if EARLY:
+        for start in range(0, count, 256 * 64):
+            prefetch(FIRST + tl.minimum(start + tl.arange(0, 256) * 64, count - 1), EARLY)
 
 
 @triton.jit(do_not_specialize=["slot_stride"], do_not_specialize_on_alignment=["TABLE", "SLOTS"])
-def shrink_rows(
-    X: tl.tensor, GAIN: tl.tensor, POOL: tl.tensor, TABLE: tl.tensor, slot_stride: tl.tensor, SLOTS: tl.tensor,
-    SMALL: tl.tensor, NORM: tl.constexpr, L: tl.constexpr, BLOCK: tl.constexpr, HOLDS_BACK: tl.constexpr,
-    EARLY: tl.constexpr,
+def _shrink_row(
+    X: tl.tensor, GAIN: tl.tensor, SMALL: tl.tensor, POOL: tl.tensor, TABLE: tl.tensor, slot_stride: tl.tensor,
+    SLOTS: tl.tensor, NORM: tl.constexpr, L: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """x A', into [rows, parts, max_rank]. If it `HOLDS_BACK` later kernels, they may read x as soon as they start."""
-    if not HOLDS_BACK:
-        let_next_start(EARLY)
-    part, row, columns = tl.program_id(1), tl.program_id(2), tl.arange(0, BLOCK)
-    A, _, rank, _ = read_entry(POOL, TABLE, slot_stride, tl.load(SLOTS + row), part)
-    if tl.program_id(0) < rank:
-        for start in tl.static_range(0, tl.constexpr(L.depth), 64 * 128):
-            prefetch(A + tl.program_id(0) * L.depth + tl.minimum(start + tl.arange(0, 128) * 64, L.depth - 1), EARLY)
+    """x A', into [parts, max_rank]."""
+    let_next_start(EARLY)
+    part = tl.program_id(1)
+    A, _, rank, _ = read_entry(POOL, TABLE, slot_stride, tl.load(SLOTS), part)
+    _prefetch_span(A + tl.program_id(0) * L.depth, tl.where(tl.program_id(0) < rank, 1, 0) * L.depth, EARLY)
     await_inputs(EARLY)
-    if HOLDS_BACK:
-        let_next_start(EARLY)
-    for index in range(tl.program_id(0), rank, RANKS):
+    for index in range(tl.program_id(0), rank, _SHRINKING_PROGRAMS):
         sums, squares = tl.full((BLOCK,), 0, tl.float32), tl.full((BLOCK,), 0, tl.float32)
         for start in tl.static_range(0, tl.constexpr(L.depth), BLOCK):
-            at = start + columns
-            x = tl.load(X + row * L.depth + at, at < L.depth, 0.0).to(tl.float32)
+            at = start + tl.arange(0, BLOCK)
+            x = tl.load(X + at, at < L.depth, 0.0).to(tl.float32)
             if NORM is not None:
                 squares += x * x
                 x *= tl.load(GAIN + at, at < L.depth, 0.0).to(tl.float32) + NORM.offset
-            sums += x * tl.load(A + index * L.depth + at, at < L.depth, 0.0, eviction_policy="evict_first").to(
-                tl.float32
-            )
+            sums += x * tl.load(A + index * L.depth + at, at < L.depth, 0.0).to(tl.float32)
         total = tl.sum(sums)
         if NORM is not None:
             total *= tl.rsqrt(tl.sum(squares) / L.depth + NORM.eps)
-        tl.store(SMALL + (row * L.parts + part) * L.max_rank + index, total)
+        tl.store(SMALL + part * L.max_rank + index, total)
 
 
 @triton.jit
-def load_ranks(B: tl.tensor, width: tl.tensor, rank: tl.tensor, first: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    """[RANKS, columns], where B points to each column. Its width and rank may differ by column."""
-    ranks = first + tl.arange(0, RANKS)[:, None]
-    return tl.load(B[None, :] + ranks * width, inside[None, :] & (ranks < rank), 0.0)
+def _prefetch_entry(
+    entry: tl.tuple, width: tl.tensor, first: tl.tensor, L: tl.constexpr, T: tl.constexpr, EARLY: tl.constexpr
+) -> None:
+    """Behind the product's queue, each trip to memory takes microseconds. This leaves only one."""
+    A, B, rank, _ = entry
+    if T.prefetch & 1:
+        _prefetch_span(A, rank * L.depth, EARLY)
+    if T.prefetch & 2:
+        columns = tl.minimum(first + tl.arange(0, (T.columns + 63) // 64) * 64, width - 1)[None, :]
+        for start in range(0, rank, 16):
+            prefetch(B + tl.minimum(start + tl.arange(0, 16), rank - 1)[:, None] * width + columns, EARLY)
 
 
 @triton.jit
-def load_affine(B: tl.tensor, width: tl.tensor, rank: tl.tensor, affine: tl.tensor, inside: tl.tensor) -> tl.tuple:
-    """The gain and the shift of each column."""
-    wanted = tl.where(inside, affine, 0) > 0
-    return tl.load(B + rank * width, wanted, 0.0).to(tl.float32), tl.load(B + (rank + 1) * width, wanted, 0.0).to(
-        tl.float32
-    )
-
-
-@triton.jit
-def expand(
-    SMALL: tl.tensor,
-    loaded: tl.tensor,
-    B: tl.tensor,
-    width: tl.tensor,
-    rank: tl.tensor,
-    most: tl.tensor,
-    inside: tl.tensor,
-) -> tl.tensor:
-    """One row's product with B, whose first ranks are already `loaded`."""
-    ranks = tl.arange(0, RANKS)[:, None]
-    sums = tl.sum(loaded.to(tl.float32) * tl.load(SMALL + ranks, ranks < rank, 0.0), 0)
-    for first in range(RANKS, most, RANKS):
-        small = tl.load(SMALL + first + ranks, first + ranks < rank, 0.0)
-        sums += tl.sum(load_ranks(B, width, rank, first, inside).to(tl.float32) * small, 0)
-    return sums
+def _low_rank(
+    X: tl.tensor, entry: tl.tuple, width: tl.tensor, columns: tl.tensor, L: tl.constexpr, T: tl.constexpr
+) -> tl.tuple:
+    """One row's term and gain for some columns of a part."""
+    A, B, rank, affine = entry
+    gain, term = load_affine(B + columns, width, rank, affine, columns < width)
+    for first in range(0, rank, T.ranks):
+        ranks = first + tl.arange(0, T.ranks)[:, None]
+        inside = (ranks < rank) & (columns < width)[None, :]
+        b = tl.load(B + ranks * width + columns[None, :], inside, 0.0, eviction_policy="evict_first")
+        sums = tl.full((T.ranks, T.depth), 0, tl.float32)
+        for start in tl.static_range(0, tl.constexpr(L.depth), tl.constexpr(T.depth)):
+            at = start + tl.arange(0, T.depth)[None, :]
+            a = tl.load(A + ranks * L.depth + at, (ranks < rank) & (at < L.depth), 0.0)
+            sums += a.to(tl.float32) * tl.load(X + at, at < L.depth, 0.0).to(tl.float32)
+        term += tl.sum(b.to(tl.float32) * tl.sum(sums, 1)[:, None], 0)
+    return term, gain
 
 
 @triton.jit(do_not_specialize=["slot_stride"], do_not_specialize_on_alignment=["TABLE", "SLOTS"])
-def expand_rows(
-    SMALL: tl.tensor, POOL: tl.tensor, TABLE: tl.tensor, slot_stride: tl.tensor, SLOTS: tl.tensor, BOUNDS: tl.tensor,
-    TERMS: tl.tensor, L: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+def _adapt_rows(
+    X: tl.tensor, Y: tl.tensor, RESIDUAL: tl.tensor, OUT: tl.tensor, POOL: tl.tensor, TABLE: tl.tensor,
+    slot_stride: tl.tensor, SLOTS: tl.tensor, BOUNDS: tl.tensor,
+    GATE: tl.constexpr, L: tl.constexpr, T: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Into [rows, 2, width]: what is added to the base product, then its gain."""
+    """The product that writes y starts this only once x is ready, so all but the last lines run beside it."""
     let_next_start(EARLY)
     row = tl.program_id(1)
-    part, start, width, first = find_columns(BOUNDS, tl.program_id(0), BLOCK, L)
-    columns = first + tl.arange(0, BLOCK)
-    inside = columns < width
-    _, B, rank, affine = read_entry(POOL, TABLE, slot_stride, tl.load(SLOTS + row), part)
-    loaded = load_ranks(B + columns, width, rank, 0, inside)
-    gain, shift = load_affine(B + columns, width, rank, affine, inside)
+    part, start, width, first = find_columns(BOUNDS, tl.program_id(0), T.columns, L)
+    if first >= width:
+        await_inputs(EARLY)
+        return
+    slot, columns = tl.load(SLOTS + row), first + tl.arange(0, T.columns)
+    entry, inside = read_entry(POOL, TABLE, slot_stride, slot, part), columns < width
+    _prefetch_entry(entry, width, first, L, T, EARLY)
+    if GATE is not None:
+        up = read_entry(POOL, TABLE, slot_stride, slot, 1)
+        _prefetch_entry(up, width, first, L, T, EARLY)
+    term, gain = _low_rank(X + row * L.depth, entry, width, columns, L, T)
+    if GATE is not None:
+        up_term, up_gain = _low_rank(X + row * L.depth, up, width, columns, L, T)
+    at = row * (L.width if GATE is None else GATE.width) + start + columns
+    if RESIDUAL is not None:
+        residual = tl.load(RESIDUAL + at, inside)
     await_inputs(EARLY)
-    sums = expand(SMALL + (row * L.parts + part) * L.max_rank, loaded, B + columns, width, rank, rank, inside)
-    tl.store(TERMS + 2 * row * L.width + start + columns, sums + shift, inside)
-    tl.store(TERMS + (2 * row + 1) * L.width + start + columns, gain, inside)
+    Y += row * L.width + start + columns
+    y = tl.load(Y, inside).to(tl.float32) * (1 + gain) + term
+    if GATE is not None:
+        y = activate(y, GATE) * (tl.load(Y + width, inside).to(tl.float32) * (1 + up_gain) + up_term)
+    if RESIDUAL is not None:
+        y += residual.to(tl.float32)
+    tl.store(OUT + at, y, inside)
+
+
+class AdaptedVectorProduct(VectorProduct):
+    """One small kernel applies A, and each program of the product applies B to its own few columns."""
+
+    claims = (VectorProduct.claims[0], *_ADAPTED)
+
+    def __init__(self, ops: Ops, platform: Platform) -> None:
+        super().__init__(ops, platform)
+        self.adapted, self.bounds = Adapted.of(ops[-3]), bounds_of(ops[-3], platform.device)
+        self.product = replace(self.product, tile_rows=8)  # over which finding B is spread
+
+    def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
+        x, shape, places = tensors[-1], self.adapted, (*bank_arguments(steps[-3].bank), plan.adapters.of(1).slots)
+        small = x.new_empty((shape.parts, shape.max_rank), dtype=torch.float32)
+        _shrink_row[_SHRINKING_PROGRAMS.value, shape.parts](
+            x, weight_of(steps[0]), small, *places, self.ops[0], shape, min(power_of_two(shape.depth), 2048),
+            num_warps=8, **self.launch,
+        )  # fmt: skip
+        return self.multiply(steps, tensors, (small, *places, self.bounds, shape))
+
+
+class AdaptedSkinnyProduct(TritonKernel):
+    """The adapters' kernel reads their matrices while the product reads the weight, and then finishes its work."""
+
+    claims = _ADAPTED
+    rows = SkinnyProduct.rows
+
+    @classmethod
+    def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
+        return fusion_objections(*ops[2:4])
+
+    def __init__(self, ops: Ops, platform: Platform) -> None:
+        super().__init__(ops, platform)
+        _, linear, low_rank, _, _ = ops
+        self.base = SkinnyProduct((linear, None, None), platform, holds_back=True)
+        self.adapted, self.bounds = Adapted.of(low_rank), bounds_of(low_rank, platform.device)
+        columns = min(power_of_two(max(low_rank.parts)), 4096 if max(low_rank.parts) > 8192 else 2048)
+        self.tiling = Tiling(4, min(power_of_two(low_rank.in_features), 2048), columns, warps=8)
+
+    def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
+        (gate, add), x, shape, tiling = self.ops[-2:], tensors[-1], self.adapted, self.tiling
+        [y], rows = self.base.run(plan, (steps[1], None, None), x), x.shape[0]
+        out = tensors[0] if add else y.new_empty((rows, gate.width)) if gate else y
+        _adapt_rows[shape.column_tiles(tiling.columns, gate), rows](
+            x, y, add and tensors[0], out, *bank_arguments(steps[2].bank), plan.adapters.of(rows).slots, self.bounds,
+            gate, shape, tiling, num_warps=tiling.warps, **self.launch,
+        )  # fmt: skip
+        return (out,)

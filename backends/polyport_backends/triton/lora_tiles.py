@@ -12,19 +12,21 @@ from polyport.batch import Batch
 from polyport.ops import Add, GatedActivation, LowRank, Tensors
 from polyport.platform import Platform
 from polyport.registry.kernel import Claim, Ops, Steps
-from polyport_backends.triton.launch import TritonKernel, await_inputs, ceil_div, let_next_start
-from polyport_backends.triton.lora_rows import (
-    RANKS,
+from polyport_backends.triton.launch import TritonKernel, await_inputs, let_next_start
+from polyport_backends.triton.lora_bank import (
     Adapted,
     bank_arguments,
     bounds_of,
     find_columns,
+    fusion_objections,
     load_affine,
-    load_ranks,
     read_entry,
 )
 from polyport_backends.triton.ragged import find_tile, tile_count
 from polyport_backends.triton.rowwise import activate
+
+_RANKS = tl.constexpr(16)
+"""Taken at once. Loops run to each adapter's own rank."""
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,8 @@ def _shrink(
     slot, own, real, any_real = _find_rows(ORDER, STARTS, slots, T)
     A, _, rank, _ = read_entry(POOL, TABLE, slot_stride, slot, part)
     await_inputs(EARLY)
-    for first in range(0, tl.where(any_real, rank, 0), RANKS):
-        ranks, sums = first + tl.arange(0, RANKS)[None, :], tl.full((T.rows, RANKS), 0, tl.float32)
+    for first in range(0, tl.where(any_real, rank, 0), _RANKS):
+        ranks, sums = first + tl.arange(0, _RANKS)[None, :], tl.full((T.rows, _RANKS), 0, tl.float32)
         for start in range(split * T.columns, L.depth, T.splits * T.columns):
             depth = start + tl.arange(0, T.columns)
             x = tl.load(X + own[:, None] * L.depth + depth[None, :], real[:, None] & (depth < L.depth)[None, :], 0.0)
@@ -77,12 +79,13 @@ def _adapt(
     gain, shift = load_affine(B + columns, width, rank, affine, inside)
     y = tl.load(Y + own[:, None] * L.width + columns[None, :], real[:, None] & inside[None, :], 0.0).to(tl.float32)
     y += y * gain[None, :] + shift[None, :]
-    for first in range(0, rank, RANKS):
-        ranks, small = first + tl.arange(0, RANKS)[None, :], tl.full((T.rows, RANKS), 0, tl.float32)
+    for first in range(0, rank, _RANKS):
+        ranks, small = first + tl.arange(0, _RANKS)[None, :], tl.full((T.rows, _RANKS), 0, tl.float32)
         for split in tl.static_range(tl.constexpr(T.splits)):
             at = ((own[:, None] * L.parts + part) * T.splits + split) * L.max_rank + ranks
             small += tl.load(SMALL + at, real[:, None] & (ranks < rank), 0.0)
-        b = load_ranks(B + columns, width, rank, first, inside)
+        b_ranks = first + tl.arange(0, _RANKS)[:, None]
+        b = tl.load(B + b_ranks * width + columns[None, :], (b_ranks < rank) & inside[None, :], 0.0)
         y = tl.dot(small.to(b.dtype), b, y, input_precision="ieee")
     return y
 
@@ -121,9 +124,7 @@ class SegmentedLowRank(TritonKernel):
 
     @classmethod
     def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
-        low_rank, gate, _ = ops
-        if gate and low_rank.parts != (gate.width, gate.width):
-            yield "fuses an activation only if gate and up are its two parts"
+        return fusion_objections(*ops[:2])
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
         super().__init__(ops, platform)
@@ -139,6 +140,6 @@ class SegmentedLowRank(TritonKernel):
         tiles = tile_count(rows, slots + 1, tiling.rows)
         _shrink[tiles, shape.parts, tiling.splits](x, *shared, shape, tiling, **self.launch)
         out = tensors[0] if add else y.new_empty((rows, gate.width)) if gate else y
-        across = ceil_div(gate.width, tiling.columns) if gate else tile_count(shape.width, shape.parts, tiling.columns)
+        across = shape.column_tiles(tiling.columns, gate)
         _expand[tiles, across](y, add and tensors[0], out, self.bounds, *shared, gate, shape, tiling, **self.launch)
         return (out,)

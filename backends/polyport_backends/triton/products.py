@@ -22,7 +22,7 @@ from polyport_backends.triton.launch import (
     prefetch,
     weight_of,
 )
-from polyport_backends.triton.lora_rows import expand, load_affine, load_ranks, read_entry
+from polyport_backends.triton.lora_bank import load_expansion
 from polyport_backends.triton.product_tilings import Tiling, is_wide, skinny_tiling, vector_tiling
 from polyport_backends.triton.rowwise import activate
 
@@ -102,6 +102,7 @@ def _vector_product(
     SMALL: tl.tensor, POOL: tl.tensor, TABLE: tl.tensor, slot_stride: tl.tensor, SLOTS: tl.tensor, BOUNDS: tl.tensor,
     L: tl.constexpr, NORM: tl.constexpr, P: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    """The arguments from `SMALL` to `L` are an adapter's, or None."""
     let_next_start(EARLY)
     starts = W + _weight_rows(P).to(tl.int64)[:, None] * P.depth
     columns = tl.arange(0, P.tile_depth)[None, :]
@@ -110,13 +111,10 @@ def _vector_product(
     if NORM is not None:
         gain = _load(GAIN, columns, P).to(tl.float32) + NORM.offset
     if L is not None:
-        own, parts = _weight_rows(P), tl.arange(0, L.padded_parts)[None, :]
-        part = tl.sum((tl.load(BOUNDS + 1 + parts, parts < L.parts, L.width) <= own[:, None]).to(tl.int32), 1)
-        _, B, rank, affine = read_entry(POOL, TABLE, slot_stride, tl.load(SLOTS), part)
-        B, width = B + own - tl.load(BOUNDS + part), tl.load(BOUNDS + part + 1) - tl.load(BOUNDS + part)
-        loaded = load_ranks(B, width[None, :], rank[None, :], 0, own >= 0)
-        adapter_gain, shift = load_affine(B, width, rank, affine, own >= 0)
+        b, ranks, rank, part = load_expansion(POOL, TABLE, slot_stride, SLOTS, BOUNDS, _weight_rows(P), L)
     await_inputs(EARLY)
+    if L is not None:  # past the rank come B's gain, which is taken apart, and its shift
+        small = tl.load(SMALL + part * L.max_rank + ranks, ranks < rank, (ranks > rank).to(tl.float32))
     x = _load(X, columns, P).to(tl.float32)
     squares = x * x
     if NORM is not None:
@@ -133,10 +131,8 @@ def _vector_product(
     if NORM is not None:
         y *= tl.rsqrt(tl.sum(squares) / P.depth + NORM.eps)
     if L is not None:
-        term = expand(
-            SMALL + part[None, :] * L.max_rank, loaded, B, width[None, :], rank[None, :], tl.max(rank), own >= 0
-        )
-        _finish(y[None, :], BIAS, RESIDUAL, Y, 1, P, (term + shift)[None, :], adapter_gain[None, :])
+        term, adapter_gain = tl.sum(b * small, 1), tl.sum(tl.where(ranks == rank, b.to(tl.float32), 0.0), 1)
+        _finish(y[None, :], BIAS, RESIDUAL, Y, 1, P, term[None, :], adapter_gain[None, :])
     else:
         _finish(y[None, :], BIAS, RESIDUAL, Y, 1, P)
 
@@ -144,10 +140,11 @@ def _vector_product(
 @triton.jit(do_not_specialize=["count"])
 def _skinny_product(
     X: tl.tensor, W: tl.tensor, BIAS: tl.tensor, RESIDUAL: tl.tensor, Y: tl.tensor, count: tl.tensor,
-    TERMS: tl.tensor, ROWS: tl.constexpr, P: tl.constexpr, EARLY: tl.constexpr,
+    ROWS: tl.constexpr, P: tl.constexpr, HOLDS_BACK: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With the adapters' `TERMS`, x is ready when it starts, and only they are awaited."""
-    let_next_start(EARLY)
+    """If it `HOLDS_BACK` the next kernel, that one may read x as soon as it starts."""
+    if not HOLDS_BACK:
+        let_next_start(EARLY)
     starts = W + _weight_rows(P).to(tl.int64)[:, None] * P.depth
     _prefetch_rows(starts, 0, P, EARLY)
     rows = tl.arange(0, ROWS)
@@ -161,20 +158,14 @@ def _skinny_product(
     else:
         rows, across, down = rows[None, :], tl.arange(0, P.tile_depth)[None, :], tl.arange(0, P.tile_depth)[:, None]
         sums = tl.full((P.tile_rows, ROWS), 0, tl.float32)
-    if TERMS is None:
-        await_inputs(EARLY)
+    await_inputs(EARLY)
+    if HOLDS_BACK:
+        let_next_start(EARLY)
     for start in range(0, P.depth, P.tile_depth):
         w = _load(starts, start + across, P, "evict_first")
         x = tl.load(X + rows * P.depth + start + down, (rows < count) & (start + down < P.depth), 0.0)
         sums = tl.dot(w, x, sums, input_precision="ieee")
-    y = tl.trans(tl.sum(sums, 0) if P.slices > 1 else sums)
-    if TERMS is not None:
-        await_inputs(EARLY)
-        width: tl.constexpr = P.width * (1 if P.activation is None else 2)
-        TERMS += tl.minimum(tl.arange(0, ROWS), count - 1)[:, None] * (2 * width) + _weight_rows(P)[None, :]
-        _finish(y, BIAS, RESIDUAL, Y, count, P, tl.load(TERMS).to(tl.float32), tl.load(TERMS + width).to(tl.float32))
-    else:
-        _finish(y, BIAS, RESIDUAL, Y, count, P)
+    _finish(tl.trans(tl.sum(sums, 0) if P.slices > 1 else sums), BIAS, RESIDUAL, Y, count, P)
 
 
 class _FusedProduct(TritonKernel):
@@ -229,23 +220,21 @@ class VectorProduct(_FusedProduct):
 
 
 class SkinnyProduct(_FusedProduct):
-    claims: ClassVar[tuple[Claim, ...]] = (LINEAR, *EPILOGUE)
+    claims = (LINEAR, *EPILOGUE)
     rows = range(2, 65)
 
-    def __init__(self, ops: Ops, platform: Platform) -> None:
+    def __init__(self, ops: Ops, platform: Platform, holds_back: bool = False) -> None:
         super().__init__(ops, platform)
+        self._holds_back = holds_back
         self.product = cache(lambda rows: self._product(skinny_tiling(self.linear, rows, platform)))
 
     def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
-        return self.multiply(steps, tensors, None)
-
-    def multiply(self, steps: Steps, tensors: Tensors, terms: Tensor | None) -> Tensors:
         x = tensors[-1]
         rows = power_of_two(x.shape[0], 16)
         product = self.product(rows)
         *operands, y = self._operands(steps, tensors, product.width)
         _skinny_product[(product.programs,)](
-            x, *operands, y, x.shape[0], terms, rows, product,
+            x, *operands, y, x.shape[0], rows, product, self._holds_back,
             num_warps=product.warps, num_stages=product.stages, **self.launch,
         )  # fmt: skip
         return (y,)

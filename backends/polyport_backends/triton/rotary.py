@@ -139,6 +139,37 @@ def write_cache(
     store_heads(VALUES + at, v, written, H)
 
 
+@triton.jit
+def _normalise_all_heads(
+    X: tl.tensor, GAIN: tl.tensor, STRIDES: tl.constexpr, COUNT: tl.constexpr, TILE: tl.constexpr,
+    OP: tl.constexpr, H: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    let_next_start(EARLY)
+    heads = tl.arange(0, TILE)
+    starts = X + tl.program_id(0).to(tl.int64) * STRIDES.q_row + heads * STRIDES.q_head
+    gain = load_heads(GAIN + heads * H.dim, heads < COUNT, H).to(tl.float32) + OP.offset
+    await_inputs(EARLY)
+    x = load_heads(starts, heads < COUNT, H).to(tl.float32)
+    store_heads(starts, x * tl.rsqrt(tl.sum(x * x) / (COUNT * H.dim) + OP.eps) * gain, heads < COUNT, H)
+
+
+class NormaliseAllHeads(TritonKernel):
+    claims = (Claim(HeadNorm, "offset", "whole"),)
+
+    @classmethod
+    def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
+        if not ops[0].whole:
+            yield "takes only a norm over the whole width"
+
+    def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
+        for name, x in zip("qk", tensors, strict=False):
+            _normalise_all_heads[(x.shape[0],)](
+                x, steps[0].tensor(name), Strides.of(x, x, x), x.shape[1], power_of_two(x.shape[1]), self.ops[0],
+                Heads.of(self.ops[0]), **self.launch,
+            )  # fmt: skip
+        return tensors
+
+
 class RotatingKernel(TritonKernel):
     """Its first three claims are `PREPARATION`."""
 

@@ -56,6 +56,8 @@ def generate(
                 for answer in result.outputs:
                     text = printable(answer.text) if stream.isatty() else answer.text
                     print(text if as_text else as_json(result_row(row, result, answer)), file=stream, flush=True)
+        if llm.acceptance_rate is not None:
+            print(f"{llm.acceptance_rate:.0%} of {llm.engine.verified_drafts} drafts were accepted.", file=sys.stderr)
 
 
 def _adapter_name(row: Row, adapters: dict[str, LoRARequest], input: Path | None, line: int) -> str:

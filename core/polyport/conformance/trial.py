@@ -123,6 +123,7 @@ def trial(candidate: Candidate, platform: Platform, extents: Sequence[Extent]) -
     ours.inputs = list(map(guards.enclose, ours.inputs))
     if ours.cache and not any(isinstance(getattr(op, "layout", None), CustomLayout) for op in candidate.run):
         ours.cache.keys, ours.cache.values = guards.enclose(ours.cache.keys), guards.enclose(ours.cache.values)
+        ours.cache.share_out()
     states = [(own, other.state) for own, other in zip(ours.steps, theirs.steps, strict=True) if own.state]
     for step, _ in states:
         step.state.data = guards.enclose(step.state.data)

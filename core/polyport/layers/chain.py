@@ -4,12 +4,14 @@ from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from polyport.batch import Batch, RowKind
 from polyport.ops import Op, Step
 from polyport.registry.kernel import Kernel, Steps, line_up
 from polyport.registry.rules import Phase
+from polyport.tracing import run_chain, serial_number
 
 
 class Call(NamedTuple):
@@ -23,7 +25,7 @@ class Call(NamedTuple):
 class Chain(nn.Module):
     def __init__(self, *steps: Step) -> None:
         super().__init__()
-        self.steps = steps
+        self.steps, self._serial = steps, serial_number(self)
         self._twin: tuple[Chain, ...] = ()
         """In a tuple, or torch would list it among the model's modules."""
         self._band_starts: list[int] = []
@@ -61,4 +63,6 @@ class Chain(nn.Module):
         return stack
 
     def forward(self, batch: Batch, *tensors: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():
+            return run_chain(self._serial, batch.serial, list(tensors))
         return self.run(batch, *tensors)[-1]
