@@ -12,6 +12,8 @@ import typer
 from polyport import LLM, SamplingParams
 from polyport.cli import app, main
 from polyport.options import EngineOptions
+from support.adapters import ALL_LINEAR, make_adapter
+from support.tiny_models import expected_logprobs
 
 GREEDY = ("--temperature", "0", "--max-tokens", "6", "--ignore-eos", "--device", "cpu")
 ROWS = [
@@ -186,3 +188,34 @@ def test_an_error_ends_the_process_without_a_traceback():
     )
     assert (ended.returncode, ended.stdout) == (1, "")
     assert ended.stderr == "Error: top_p must be a number above 0 and at most 1, not 2.0\n"
+
+
+def test_adapters_are_chosen_by_flag_and_by_row(polyport, checkpoints, tmp_path):
+    made = [
+        make_adapter(checkpoints.reference(), tmp_path / name, seed, **ALL_LINEAR) for seed, name in enumerate("ab")
+    ]
+    prompt, models = [5, 6, 7], [*(model for _, model in made), checkpoints.reference()]
+    wanted = [int(expected_logprobs(model, prompt)[-1].argmax()) for model in models]
+    file, flags = tmp_path / "rows.jsonl", [f"--lora={each.lora_name}={each.lora_path}" for each, _ in made]
+    command = ["generate", checkpoints.folder(), "--input", file, "--temperature", 0, "--max-tokens", 1]
+
+    def first_tokens(rows, *extra, **options):
+        file.write_text("\n".join(json.dumps({"prompt_token_ids": prompt} | row) for row in rows))
+        printed = polyport(*command, *extra, **options)
+        return printed if options else [json.loads(line)["token_ids"][0] for line in printed.splitlines()]
+
+    assert len(set(wanted)) > 1
+    assert first_tokens([{"lora": name} for name in ("a", "b", None)], *flags) == wanted
+    assert first_tokens([{}, {"lora": None}], flags[1]) == wanted[1:]
+    assert "line 1: lora must be one of a, b" in first_tokens([{}], *flags, fails=True)
+    assert "NAME=PATH" in first_tokens([{}], "--lora", "a", fails=True)
+    chat = ["chat", checkpoints.folder(), "--prompt", "x", "--max-tokens", 12]
+    assert polyport(*chat, flags[0]) != polyport(*chat)
+
+
+def test_generate_reports_how_many_drafts_were_right(polyport, checkpoints, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", errors := io.StringIO())
+    speculation = '{"method": "ngram", "prompt_lookup_min": 1}'
+    flags = ["--prompt", "abcabc" * 9, "--max-tokens", 60, "--ignore-eos", "--temperature", 0]
+    polyport("generate", checkpoints.folder(), *flags, "--speculative-config", speculation)
+    assert "drafts were accepted" in errors.getvalue()

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from polyport import LLM, LoRARequest, PolyportError, SamplingParams
@@ -151,3 +152,17 @@ def test_requests_that_name_adapters_wrongly(checkpoints, llm, adapters):
         llm.generate("x", greedy(1), adapters[0][0].lora_path)
     with LLM(checkpoints.folder(), device="cpu") as plain, pytest.raises(PolyportError, match="enable_lora"):
         plain.generate("x", greedy(1), adapters[0][0])
+
+
+def test_a_hub_name(llm, adapters, tmp_path, monkeypatch):
+    """From a cache of the hub's own layout."""
+    repository, commit = tmp_path / "models--someone--adapter", "0" * 40
+    shutil.copytree(adapters[0][0].lora_path, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    [result] = llm.generate("x", greedy(2), LoRARequest("hub", 1, "someone/adapter"))
+    assert_logprobs_match(adapters[0][1], result, 3e-4)
+    with pytest.raises(PolyportError, match="'someone/else' is not a folder"):
+        llm.generate("x", greedy(2), LoRARequest("hub", 1, "someone/else"))
