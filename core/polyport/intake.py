@@ -23,7 +23,7 @@ from polyport.lora.tokenizers import AdapterTokenizers
 from polyport.options import EngineOptions
 from polyport.prompts import PromptReader, Tokenized
 from polyport.results import RequestOutput
-from polyport.sampling_params import LoRARequest, SamplingParams
+from polyport.sampling_params import LoRARequest, SamplingParams, StructuredOutputsParams
 
 _REMEMBERED_ADAPTERS = 256
 
@@ -102,7 +102,7 @@ class Intake:
         self.prompts = PromptReader(self.tokenizer, self.vocabulary, max_len, self._images)
 
     def complete(self, params: Any) -> SamplingParams:
-        """A checked copy, with the model's defaults filled in."""
+        """A checked copy, with the model's defaults filled in, and any structure as a Lark grammar."""
         if not isinstance(params, SamplingParams | None):
             raise RequestError(f"sampling parameters must be a SamplingParams, not {type(params).__name__}")
         params = self.defaults.complete(params or SamplingParams())
@@ -112,12 +112,14 @@ class Intake:
             raise RequestError(f"logprobs and prompt_logprobs cannot exceed the vocabulary, {self.vocabulary}")
         if (params.stop_strings or params.structured_outputs) and self.tokenizer is None:
             raise RequestError("stop strings and structured_outputs need a tokenizer, and this model has none")
+        if params.structured_outputs:
+            params.structured_outputs = StructuredOutputsParams(grammar=as_lark(params.structured_outputs))
         return params
 
     def request(self, prompt: Tokenized, completed: SamplingParams) -> Request:
         seeds = self._seeds if completed.seed is None else np.random.default_rng(completed.seed % 2**64)
         keys = seeds.integers(2**63, size=completed.n).tolist()
-        lark = completed.structured_outputs and as_lark(completed.structured_outputs)
+        lark = completed.structured_outputs and completed.structured_outputs.grammar
         return Request(prompt, completed, keys, self.max_len, self.defaults.end_ids, lark, self.adapter)
 
 

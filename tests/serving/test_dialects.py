@@ -218,3 +218,8 @@ def test_an_unknown_format_is_refused(llm, monkeypatch):
     monkeypatch.setitem(CALLS, "other", "<tool_call>{{ calls[0].name }}<arg>{{ calls[0].arguments }}</tool_call>")
     with pytest.raises(PolyportError, match="format that is not supported"):
         new_reply(llm, "other", tools=[CLOCK])
+
+
+def test_a_broken_template_is_refused_at_start(llm):
+    with pytest.raises(PolyportError, match="not valid at line 2"):
+        Served(llm.intake, "\n{% if %}")

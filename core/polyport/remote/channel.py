@@ -17,17 +17,21 @@ class Channel:
         self.end = end
         self._unread, self._unsent = bytearray(), bytearray()
 
-    def send(self, message: Any) -> None:
-        """Waits until the socket has taken all of it."""
-        self.end.sendall(_framed(message))
-
     def queue(self, message: Any) -> None:
-        self._unsent += _framed(message)
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        self._unsent += len(data).to_bytes(_HEADER)
+        self._unsent += data
+
+    def drain(self) -> None:
+        """Wait until the socket has taken all that is queued."""
+        while self._unsent:
+            del self._unsent[: self.end.send(self._unsent)]
 
     def flush(self) -> bool:
         """Send what the socket takes without waiting. Returns whether that was all."""
-        with suppress(BlockingIOError):
-            del self._unsent[: self.end.send(self._unsent, socket.MSG_DONTWAIT)]
+        if self._unsent:
+            with suppress(BlockingIOError):
+                del self._unsent[: self.end.send(self._unsent, socket.MSG_DONTWAIT)]
         return not self._unsent
 
     def receive(self) -> list[Any]:
@@ -40,11 +44,6 @@ class Channel:
             messages.append(pickle.loads(unread[_HEADER:size]))
             del unread[:size]
         return messages
-
-
-def _framed(message: Any) -> bytes:
-    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return len(data).to_bytes(_HEADER) + data
 
 
 class Ready(NamedTuple):

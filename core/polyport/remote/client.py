@@ -31,7 +31,8 @@ class EngineClient:
         self.generated_tokens = 0
         self.failure: EngineError | None = None
         self.on_failure: Callable[[], object] = lambda: None
-        self._orders.send((model, options))
+        self._orders.queue((model, options))
+        self._orders.drain()
 
     def wait_until_ready(self) -> Ready:
         messages: list[Any] = []

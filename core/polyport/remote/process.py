@@ -28,7 +28,8 @@ def main(inward: int, outward: int) -> None:
         try:
             worker = Worker(LLM(model, **options), inbox, reports)
         except (PolyportError, OSError) as error:
-            reports.send(error)
+            reports.queue(error)
+            reports.drain()
             return
         gc.freeze()  # a full collection over torch's objects would hold up a step
         worker.run()

@@ -21,7 +21,7 @@ _REPORT_INTERVAL = 0.005
 _SHARED_CORES_INTERVAL = 0.05
 """The same where the model runs on the cores that also serve HTTP, so that each report is paid for in tokens."""
 _COMPILING_THREADS = 4
-_LOADING_THREADS = 32
+_LOADING_THREADS = 8
 """They only wait for the disk, and an adapter that is in memory should not wait behind them."""
 
 
@@ -40,9 +40,12 @@ class Worker:
 
     def run(self) -> None:
         llm, engine, inbox = self._llm, self._engine, self._inbox
-        self._reports.send(Ready(llm.max_model_len, llm.dtype, report(llm.binding), llm.explain(), engine.statistics()))
+        self._reports.queue(
+            Ready(llm.max_model_len, llm.dtype, report(llm.binding), llm.explain(), engine.statistics())
+        )
         while True:
             if engine.is_idle:
+                self._reports.drain()
                 self._obey(*inbox.get())
             for _ in range(inbox.qsize()):
                 self._obey(*inbox.get())
@@ -51,6 +54,7 @@ class Worker:
             except OutOfMemoryError as error:  # the engine has dropped everything, and can go on
                 for job in [job for job, answers in self._jobs.items() if answers]:
                     self.fail(job, error)
+            self._reports.flush()  # a parent that is slow to read must not hold up a step
 
     def add(self, job: int, pickled: bytes) -> None:
         self._jobs[job] = {}
@@ -83,7 +87,7 @@ class Worker:
 
     def fail(self, job: int, error: PolyportError) -> None:
         self.abort(job)
-        self._reports.send(Failed(job, error))
+        self._reports.queue(Failed(job, error))
 
     def _obey(self, order: str, *arguments: Any) -> None:
         getattr(self, order)(*arguments)
@@ -107,7 +111,7 @@ class Worker:
             answers, self._due = list(self._unreported), now + self._interval
         elif not (answers := [answer for answer in dict.fromkeys(advanced) if _is_at_an_end(answer)]):
             return
-        self._reports.send(Progress(list(map(self._update, answers)), self._engine.statistics()))
+        self._reports.queue(Progress(list(map(self._update, answers)), self._engine.statistics()))
 
     def _update(self, answer: Answer) -> Update:
         """The new tokens move out of the output: the other process keeps them."""

@@ -2,13 +2,14 @@
 
 import inspect
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import partial
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import regex
+from jinja2 import TemplateSyntaxError
 
+from polyport.errors import OptionError
 from polyport.serving.message import Message
 from polyport.serving.rules import Rules
 from polyport.serving.scanner import Parser
@@ -79,10 +80,13 @@ def _tool_format(tokenizer: Any, template: str | None) -> ToolFormat | None:
     """The one that reads back a call which the template has written."""
     render = partial(tokenizer.apply_chat_template, tools=[_SAMPLE_TOOL], chat_template=template, tokenize=False)
     question, turns = [{"role": "user", "content": "Hello"}], []
-    with suppress(Exception):  # a template can raise anything
+    try:
         whole = render([*question, {"role": "assistant", "content": "", "tool_calls": [_SAMPLE_CALL]}])
         prompts = [render(question, add_generation_prompt=flag) for flag in (True, False)]
         turns = [whole[len(commonprefix([whole, prompt])) :] for prompt in prompts]  # noqa: RUF071 (not paths)
+    except Exception as error:  # a template can raise anything
+        if template and isinstance(error, TemplateSyntaxError):
+            raise OptionError(f"the chat template is not valid at line {error.lineno}: {error.message}") from error
     for form in FORMATS:
         for turn in turns:
             match new_message(None, form, {"sample": _SAMPLE_SCHEMA}).feed(turn, is_last=True):

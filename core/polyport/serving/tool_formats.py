@@ -57,8 +57,10 @@ class ToolFormat:
         return f"{rules.marker(self.markers[0])} {calls}"
 
     def _calls_rule(self, rules: Rules, call: str, several: bool) -> str:
-        more = f" ({self.separator and literal(self.separator)} {rules.marker(self.markers[0])} {call})*"
-        return call + more * several
+        """A model that writes the separator after its last call must still be able to stop."""
+        separator = self.separator and literal(self.separator)
+        more = f" ({separator} {rules.marker(self.markers[0])} {call})*"
+        return call + more * several + f" {separator}?" * bool(separator)
 
 
 class Hermes(ToolFormat):
