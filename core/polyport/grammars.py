@@ -3,11 +3,12 @@
 import json
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from typing import Any
+from weakref import WeakSet
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.gbnf_to_lark import any_to_lark
@@ -17,7 +18,9 @@ from polyport.errors import RequestError
 from polyport.sampling_params import StructuredOutputsParams
 
 MAX_GRAMMAR_CHARACTERS = 2**17
-_KEPT_GRAMMARS = 32
+_KEPT_GRAMMARS = 16
+_MOST_COPIES = 16
+_MOST_USES = 256
 _MOST_MASK_SECONDS = 0.25
 _STACK_BYTES = 2**29
 """The compiler recurses along each chain of references, and an ordinary stack's overflow would end the process."""
@@ -64,13 +67,37 @@ def _within_limit(text: str) -> str:
     return text
 
 
+class _Compiled:
+    """Every copy of its matcher shares one lexer, with that lexer's lock, its growing cache and its limits."""
+
+    def __init__(self, matcher: LLMatcher) -> None:
+        self.matcher, self.uses_left = matcher, _MOST_USES
+        self.users: WeakSet[Grammar] = WeakSet()
+
+
+class Grammar:
+    """One request's hold on a compiled grammar."""
+
+    def __init__(self, compiled: _Compiled) -> None:
+        self._compiled, self.lexer = compiled, id(compiled)
+        compiled.users.add(self)
+        compiled.uses_left -= 1
+
+    def new_matcher(self) -> LLMatcher:
+        return self._compiled.matcher.deep_copy()
+
+    def retire(self) -> None:
+        """After a failure, which may have spoilt the lexer."""
+        self._compiled.uses_left = 0
+
+
 class Grammars:
     """The compiler for one tokenizer. Compiling lets go of the GIL, so a thread can do it while steps run."""
 
     def __init__(self, tokenizer: Any, vocabulary: int, end_ids: frozenset[int]) -> None:
         self._tokenizer, self._vocabulary, self._end_ids = tokenizer, vocabulary, end_ids
         self._lock = threading.Lock()
-        self.compile = lru_cache(_KEPT_GRAMMARS)(self._compile)
+        self._copies: Callable[[str], list[_Compiled]] = lru_cache(_KEPT_GRAMMARS)(lambda _: [])
 
     @cached_property
     def tokens(self) -> LLTokenizer:
@@ -80,8 +107,16 @@ class Grammars:
         except ValueError as error:
             raise RequestError(f"llguidance cannot read this model's tokenizer: {error}") from error
 
+    def compile(self, lark: str) -> Grammar:
+        """Requests that run together get separate copies, up to a limit, so that their masks are made in parallel."""
+        copies = self._copies(lark)
+        copies[:] = usable = [each for each in copies if each.uses_left > 0]
+        chosen = min(usable, key=lambda each: len(each.users), default=None)
+        if chosen is None or (chosen.users and len(usable) < _MOST_COPIES):
+            copies.append(chosen := _Compiled(self._compile(lark)))
+        return Grammar(chosen)
+
     def _compile(self, lark: str) -> LLMatcher:
-        """The result is shared: each answer advances a copy."""
         with self._lock, _thread_stacks(_STACK_BYTES):
             thread = ThreadPoolExecutor(1)
             compiling = thread.submit(_new_matcher, self.tokens, lark)

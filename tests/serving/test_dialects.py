@@ -89,7 +89,7 @@ def generated(llm, family, opening="", **body):
 def allows(llm, text, family, opening="", **body):
     [request] = pickle.loads(new_reply(llm, family, opening, **body).job.pickled)
     return (
-        llm.intake.grammars.compile(request.lark).deep_copy().consume_tokens([*llm.get_tokenizer().encode(text), END])
+        llm.intake.grammars.compile(request.lark).new_matcher().consume_tokens([*llm.get_tokenizer().encode(text), END])
     )
 
 

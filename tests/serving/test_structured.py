@@ -10,6 +10,7 @@ from llguidance import LLParserLimits
 
 from polyport import LLM, PolyportError, SamplingParams, StructuredOutputsParams, grammars
 from polyport.engine.engine import Engine
+from standins import nvidia
 from support.tiny_models import END, byte_tokenizer, expected_logprobs, page_bytes
 
 SCHEMA = {
@@ -19,6 +20,7 @@ SCHEMA = {
     "additionalProperties": False,
 }
 DIGITS = r"[0-9]{30}-[a-c]{2,5}"
+EMULATED = {"backend": "attention=fa3", "dtype": "float16", "max_num_seqs": 2, "kv_cache_memory_bytes": 2**22}
 PLAIN = SamplingParams(temperature=0, max_tokens=30)
 
 
@@ -103,10 +105,23 @@ def test_a_bad_grammar_is_refused(llm, kind, message):
 def test_a_grammar_that_hits_a_limit_ends_only_its_own_answer(llm, monkeypatch):
     monkeypatch.setattr(grammars, "LLParserLimits", lambda **given: LLParserLimits(max_lexer_states=20, **given))
     failing = replace(PLAIN, max_tokens=99, structured_outputs={"regex": "[a-y]{90}"})
-    failed, bystander = (result.outputs[0] for result in llm.generate(["Hi", "Ho"], [failing, PLAIN]))
+    short = replace(failing, max_tokens=3)
+    failed, bystander, alike = (each.outputs[0] for each in llm.generate(["Hi", "Ho", "Hu"], [failing, PLAIN, short]))
+    assert alike == llm.generate("Hu", short)[0].outputs[0]
+    assert alike.finish_reason == "length"
     assert (failed.finish_reason, "grammar failed" in failed.stop_reason) == ("error", True)
     assert bystander == llm.generate("Ho", PLAIN)[0].outputs[0]
     assert llm.engine.statistics().used_pages == 0
+
+
+def test_masks_reach_a_device_graph(checkpoints):
+    with nvidia.SETUPS["sm90"](), LLM(checkpoints.folder("llama-128"), device=nvidia.DEVICE, **EMULATED) as llm:
+        params = [replace(PLAIN, max_tokens=5, structured_outputs=kind) for kind in ({"regex": "a[0-9]b"}, None)]
+        for _ in range(2):
+            constrained, free = (result.outputs[0] for result in llm.generate(["Hi", "Ho"], params))
+            assert re.fullmatch("a[0-9]b", constrained.text)
+        assert free == llm.generate("Ho", params[1])[0].outputs[0]
+        assert llm.engine._runner._masked_choices
 
 
 def test_a_step_reports_who_advanced(llm, monkeypatch):

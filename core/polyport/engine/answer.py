@@ -46,12 +46,13 @@ class Answer(Sequence):
     @cached_property
     def matcher(self) -> Any:
         """Its own place in the grammar. Copied late, so that a long queue shares one."""
-        return self.grammar.deep_copy()
+        return self.grammar.new_matcher()
 
     def take(self, token: int, logprobs: TokenLogprobs | None = None) -> bool:
         """Record a token that the scheduler has accepted. Returns whether it was the last."""
         output = self.output
         if self.grammar and self.matcher.is_error():
+            self.grammar.retire()
             return self.finish("error", f"the grammar failed: {self.matcher.get_error().strip():.500}")
         if output.logprobs is not None and logprobs:
             output.logprobs.append(logprobs)

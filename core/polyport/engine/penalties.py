@@ -14,7 +14,7 @@ from polyport.sampling_params import SamplingParams
 
 
 def adjusts_logits(params: SamplingParams) -> bool:
-    return bool(_penalises(params) or params.logit_bias or params.min_tokens or params.structured_outputs)
+    return bool(_penalises(params) or params.logit_bias or params.min_tokens)
 
 
 def _penalises(params: SamplingParams) -> bool:

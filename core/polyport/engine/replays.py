@@ -81,6 +81,10 @@ class Replays:
             self._made[shape] = Replay(model, choice or None)
         return self._made[shape]
 
+    def record(self, function: Callable[[Batch], Tensor], batch: Batch) -> Recording:
+        """Another part of a replayed step."""
+        return Recording(self._recorder, function, batch)
+
     def record_all(self) -> None:
         """Largest first, so that the others fit in its memory."""
         with progress_bar("Recording steps", len(self.shapes), "size") as bar:

@@ -1,6 +1,7 @@
 """Launching a scheduled step on the device. The host waits for it only where drafts or masks depend on its tokens."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -11,7 +12,7 @@ from polyport.engine.answer import Answer
 from polyport.engine.capacity import SCORED_ROWS_AT_ONCE, Capacity
 from polyport.engine.constraints import Constraints
 from polyport.engine.draft_heads import Frontier, HeadDrafter
-from polyport.engine.inputs import InputBuilder, StepInputs
+from polyport.engine.inputs import PROMPT_SEQUENCES, InputBuilder, StepInputs, StepShape
 from polyport.engine.logprobs import PendingLogprobs, to_host
 from polyport.engine.penalties import Draw, Penalties, adjusts_logits
 from polyport.engine.replays import Replays
@@ -21,6 +22,7 @@ from polyport.layers.model import Model
 from polyport.lora.head import AdaptedHead
 from polyport.lora.runtime import Lora
 from polyport.platform import Fence, Platform
+from polyport.recording import Recording
 
 
 @dataclass
@@ -56,9 +58,10 @@ class Runner:
         self.replays = Replays(model, model, inputs, platform, capacity, kinds, self._choose)
         self.head_drafter = HeadDrafter(heads, sample, inputs, platform, capacity, replay) if heads else None
         self._penalties = Penalties(platform, capacity.sequences, capacity.max_len)
-        self._constraints = Constraints(mask, platform)
+        self._constraints = Constraints(mask, platform, max(capacity.sequences, capacity.verify_rows, PROMPT_SEQUENCES))
+        self._masked_choices: dict[StepShape, Recording] = {}
         self._is_plain = [True] * capacity.sequences
-        """For each seat: its logits go straight to the sampler, and nobody reads them."""
+        """For each seat: nothing but a grammar changes its logits, and nobody reads them."""
 
     def record_all(self) -> None:
         for replays in (self.replays, *(self.head_drafter.replays if self.head_drafter else ())):
@@ -72,6 +75,7 @@ class Runner:
         launched = Launched(schedule.sampling())
         count = len(launched.answers)
         plain = all(self._is_plain[answer.seat] for answer in launched.answers)
+        masked = any(answer.grammar for answer in launched.answers)
         tokens, waits = None, schedule.drafts or self.head_drafter
         if shape := self.replays.shape_for(schedule):
             replay = self.replays.get(shape)
@@ -79,7 +83,12 @@ class Runner:
                 self.head_drafter.prepare(shape)
             inputs = self._inputs.build(schedule, shape)
             hidden = replay.model.replay(inputs.batch)
-            tokens = replay.choice.replay(inputs.batch) if plain and replay.choice else None
+            if plain and replay.choice:
+                tokens = (
+                    self._replay_masked(shape, launched, hidden, inputs)
+                    if masked
+                    else replay.choice.replay(inputs.batch)
+                )
         else:
             scored = _scored_spans(schedule)
             inputs = self._inputs.build(schedule, scored_rows=[row for _, _, rows in scored for row in rows])
@@ -87,7 +96,7 @@ class Runner:
             if scored:
                 self._score_prompts(launched, inputs.batch, _outputs(hidden, inputs)[count:], scored)
         if count:
-            if tokens is None and plain:
+            if tokens is None and plain and not masked:
                 tokens = self._choose(inputs.batch, hidden, inputs)
             elif tokens is None:
                 tokens = self._choose_adjusted(schedule, launched, hidden, inputs)
@@ -105,8 +114,8 @@ class Runner:
                         inputs.batch, shape, hidden, *_outcome(schedule, inputs.batch, accepted, drawn)
                     )
                 launched.fence = self._platform.fence()
-        if not plain and launched.tokens is not None:
-            self._constraints.remember(launched.answers, launched.tokens, launched.fence)
+        if masked and launched.tokens is not None:
+            self._constraints.remember(launched.tokens, launched.fence)
         return launched
 
     def _own_head(self, answers: list[Answer]) -> AdaptedHead | None:
@@ -121,9 +130,20 @@ class Runner:
             return head.logits(batch, hidden, [each.adapter_slot for each in owners])
         return self._model.head(batch, hidden)
 
-    def _choose(self, batch: Batch, hidden: Tensor, inputs: StepInputs) -> Tensor:
+    def _choose(self, batch: Batch, hidden: Tensor, inputs: StepInputs, masked: bool = False) -> Tensor:
         logits = self._model.head(batch, _outputs(hidden, inputs)[: len(inputs.seats)])
+        logits = self._constraints.apply(batch, logits) if masked else logits
         return self._sample(batch, logits, inputs.settings, inputs.keys)
+
+    def _replay_masked(self, shape: StepShape, launched: Launched, hidden: Tensor, inputs: StepInputs) -> Tensor:
+        """Each size is recorded when a grammar first needs it, after one plain run."""
+        with self._platform.between_kernels():
+            self._constraints.send_masks(launched.answers)
+        if shape not in self._masked_choices:
+            choose = partial(self._choose, hidden=hidden, inputs=inputs, masked=True)
+            choose(inputs.batch)
+            self._masked_choices[shape] = self.replays.record(choose, inputs.batch)
+        return self._masked_choices[shape].replay(inputs.batch)
 
     def _choose_adjusted(
         self, schedule: Schedule[Answer], launched: Launched, hidden: Tensor, inputs: StepInputs
@@ -142,7 +162,9 @@ class Runner:
             for answer in schedule.decodes:
                 self._penalties.note_drafts(answer)
             self._penalties.apply(logits, draws)
-            logits = self._constraints.apply(inputs.batch, logits, launched.answers)
+            if any(answer.grammar for answer in launched.answers):
+                self._constraints.send_masks(launched.answers)
+                logits = self._constraints.apply(inputs.batch, logits)
             if head := self._own_head(launched.answers):
                 slots = [each.adapter_slot for each in launched.answers]
                 tokens = head.sample(inputs.batch, logits, inputs.settings, inputs.keys, slots)
