@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 ALIGNMENT = 64
@@ -32,6 +33,15 @@ class AdapterRows:
         order = keys.argsort(kind="stable")
         starts = keys[order].searchsorted(np.arange(count + 2))
         return slots.astype(np.int32), order.astype(np.int32), starts.astype(np.int32)
+
+    def share(self, place: int, places: int) -> AdapterRows:
+        """For one of several equal runs of the rows, of which the last are padded."""
+        own = np.pad(self.host_slots, (0, -len(self.host_slots) % places), constant_values=-1).reshape(places, -1)[
+            place
+        ]
+        arrays = self.arrays(own, len(self.starts) - 2)
+        slots, order, starts = (torch.from_numpy(each).to(self.slots.device, non_blocking=True) for each in arrays)
+        return AdapterRows(own, slots, order, starts)
 
     def of(self, rows: int) -> AdapterRows:
         """For a tensor with this many rows, since a model may have dropped those that need no logits."""

@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Callable
 from functools import partial
 from typing import Any, Self
 
+import polyport
 from polyport.checkpoint.architecture import read_config
 from polyport.checkpoint.files import ModelFiles
 from polyport.errors import OptionError, RequestError
@@ -29,6 +30,8 @@ class AsyncLLM:
         self.options = chosen = EngineOptions.from_arguments(options)
         if not isinstance(chosen.device, str):
             raise OptionError("the engine of AsyncLLM opens its own device: give the device's name")
+        if chosen.is_under_torchrun and os.environ.get("RANK", "0") != "0":
+            polyport.LLM(model, **options)  # it works for rank 0, and then exits
         self.engine = EngineClient(model_name(model), vars(chosen))
         try:
             self._ready = ready = self.engine.wait_until_ready()

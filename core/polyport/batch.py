@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import TYPE_CHECKING, Any
 
@@ -74,6 +74,7 @@ class Batch:
     recording: Recording | None = None
     """Set while the step is being recorded for replay."""
     _plans: dict[Kernel, Any] = field(default_factory=dict, init=False, repr=False)
+    _shares: dict[tuple[int, int], Batch] = field(default_factory=dict, init=False, repr=False)
     serial: int = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -184,6 +185,14 @@ class Batch:
             kinds, starts, contexts, on_device[0], on_device[1], page_table, token_ids, positions, slots,
             adapters=self.adapters and self.adapters.of(len(rows)), is_selection=True, recording=self.recording,
         )  # fmt: skip
+
+    def for_own_rows(self, share: tuple[int, int] | None) -> Batch:
+        """For ops on one rank's share of the rows. They see no sequences, so only the adapters differ."""
+        if share is None or self.adapters is None:
+            return self
+        if share not in self._shares:
+            self._shares[share] = replace(self, adapters=self.adapters.share(*share))
+        return self._shares[share]
 
     def part(self, first: int, stop: int) -> Batch:
         """The batch of sequences `first` up to `stop`."""

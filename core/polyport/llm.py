@@ -3,6 +3,7 @@
 import gc
 import os
 import threading
+import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
@@ -38,10 +39,19 @@ class LLM:
         self.options = chosen = EngineOptions.from_arguments(options)
         self.platform = open_platform(chosen.device)
         files = ModelFiles(model_name(model), chosen.revision)
-        bound = bind_model(files, self.platform, chosen, to_load=True)
-        self.intake = intake = Intake(files, bound.config, bound.model, chosen)
-        self._engine: Engine | None = start_engine(bound, self.platform, chosen)
-        intake.limit_to(self._engine.capacity.max_len)
+        engine: Engine
+        if chosen.is_parallel:
+            from polyport.parallel.start import start_parallel  # slow to import
+
+            self.platform, bound, intake, engine = start_parallel(files, self.platform, chosen)
+            weakref.finalize(self, engine.close)
+        else:
+            bound = bind_model(files, self.platform, chosen, to_load=True)
+            intake = Intake(files, bound.config, bound.model, chosen)
+            engine = start_engine(bound, self.platform, chosen)
+        self._engine: Engine | None = engine
+        self.intake = intake
+        intake.limit_to(engine.capacity.max_len)
         self.prompts, self.defaults, self.binding = intake.prompts, intake.defaults, bound.binding
         self.vocabulary_size, self.max_model_len, self.dtype = intake.vocabulary, intake.max_len, bound.model.dtype
         self._lock = threading.RLock()
@@ -151,7 +161,7 @@ class LLM:
         """Abort what is running, and give the memory back."""
         with self._lock:
             if self._engine:
-                self._engine.reset()
+                self._engine.close()
                 self._engine = None
                 gc.collect()
                 self.platform.close()

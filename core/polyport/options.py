@@ -14,6 +14,8 @@ DTYPE_NAMES = {
 }
 _DEVICE = Check(lambda value: isinstance(value, str) or hasattr(value, "spare_memory"), "a name or a Platform")
 _MAPPING = Check(lambda value: isinstance(value, Mapping), "a dict")
+_RANKS = integer(1, 1024)
+_SHIFT_THRESHOLD = 512
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,20 +48,59 @@ class EngineOptions:
     max_lora_rank: int = option(64, integer(1, 1024), "The highest rank of an adapter. Each slot has room for it.")
     max_cpu_loras: int | None = option(None, integer(1), "The most adapters kept in host memory: 4 for each slot.")
     lora_extra_vocab_size: int = option(1024, integer(0), "The most tokens that an adapter may add.")
+    tensor_parallel_size: int = option(1, _RANKS, "Split each layer's weights and heads among so many devices.")
+    enable_sequence_parallel: bool = option(False, BOOLEAN, "Reduce-scatter and all-gather in place of all-reduce.")
+    ulysses_sequence_parallel_size: int = option(1, _RANKS, "Split a step's tokens among so many tensor groups.")
+    enable_shift_parallel: bool = option(False, BOOLEAN, "Run small steps as tensor parallel over all of those.")
+    shift_parallel_threshold: int | None = option(None, integer(0), "The most tokens in such a small step: 512.")
+    pipeline_parallel_size: int = option(1, _RANKS, "Split the layers into so many stages.")
+    pipeline_layer_partition: str | None = option(None, TEXT, "The layers of each stage, such as 17,15.")
+    data_parallel_size: int = option(1, _RANKS, "Run so many replicas.")
+    mm_encoder_tp_mode: str = option("weights", one_of("weights", "data"), "data splits a vision tower by images.")
+    distributed_executor_backend: str | None = option(
+        None, one_of("mp", "ray", "torchrun", "external_launcher"), "Who starts the ranks: mp (we do), ray or torchrun."
+    )
+    distributed_timeout_seconds: float = option(300.0, number(0, 1e6, above_low=True), "A longer step counts as hung.")
 
     quantization: str | None = option(None, only(None))
     kv_cache_dtype: str = option("auto", only("auto"))
-    tensor_parallel_size: int = option(1, only(1))
-    pipeline_parallel_size: int = option(1, only(1))
-    data_parallel_size: int = option(1, only(1))
-    ulysses_sequence_parallel_size: int = option(1, only(1))
-    enable_shift_parallel: bool = option(False, only(False))
-    shift_parallel_threshold: int | None = option(None, only(None))
-    distributed_executor_backend: str | None = option(None, only(None))
 
     def __post_init__(self) -> None:
         check_fields(self, OptionError)
         _ = self.speculation
+        if self.enable_shift_parallel and self.ulysses_sequence_parallel_size == 1:
+            raise OptionError("enable_shift_parallel needs a ulysses_sequence_parallel_size above 1")
+        if self.enable_sequence_parallel and self.ulysses_sequence_parallel_size > 1:
+            raise OptionError(
+                "enable_sequence_parallel is for tensor parallelism alone: Ulysses already splits the rows"
+            )
+        if self.pipeline_layer_partition is not None and self.pipeline_parallel_size == 1:
+            raise OptionError("pipeline_layer_partition needs a pipeline_parallel_size above 1")
+
+    @property
+    def ranks(self) -> int:
+        shards = self.tensor_parallel_size * self.ulysses_sequence_parallel_size
+        return shards * self.pipeline_parallel_size * self.data_parallel_size
+
+    @property
+    def is_parallel(self) -> bool:
+        """Naming an executor backend takes the parallel path even with one rank."""
+        return self.ranks > 1 or self.distributed_executor_backend is not None
+
+    @property
+    def is_under_torchrun(self) -> bool:
+        return self.distributed_executor_backend in ("torchrun", "external_launcher")
+
+    @property
+    def shift_threshold(self) -> int:
+        """Steps with more rows than this share them out, if the layout does so at all."""
+        if not self.enable_shift_parallel:
+            return 0
+        return _SHIFT_THRESHOLD if self.shift_parallel_threshold is None else self.shift_parallel_threshold
+
+    @property
+    def uses_draft_heads(self) -> bool:
+        return self.speculation is not None and self.speculation.method == "mtp"
 
     @property
     def speculation(self) -> Speculation | None:

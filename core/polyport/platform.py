@@ -43,6 +43,10 @@ class Platform(ABC):
     """`--device auto` prefers accelerators, and a fall back to the reference on one is announced."""
     collective_backend: ClassVar[str] = "gloo"
     """Its name in `torch.distributed`."""
+    records_collectives: ClassVar[bool] = False
+    """Its recordings can hold that backend's calls."""
+    ray_resource: ClassVar[str] = "GPU"
+    """What Ray calls one such device."""
     visible_devices_variable: ClassVar[str | None] = None
     """The environment variable that limits which devices a process sees."""
 
@@ -96,6 +100,13 @@ class Platform(ABC):
     @abstractmethod
     def spare_memory(self, utilization: float) -> int:
         """The bytes that we may still take, if only this share of the device's memory may be in use."""
+
+    def devices_for(self, ranks: int) -> list[str]:
+        """The device of each of so many ranks on this machine, beginning with this one."""
+        return [f"{self.name}:{(self.index or 0) + rank}" for rank in range(ranks)]
+
+    def share_machine(self, ranks: int) -> None:  # noqa: B027 (optional)
+        """Called first, if this machine has so many ranks. Those that share a device divide it here."""
 
     def active(self) -> AbstractContextManager[object]:
         """A context in which kernels launch on this device."""

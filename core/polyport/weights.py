@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,23 @@ from torch import Tensor
 Shape = tuple[int, ...]
 Sources = Mapping[str, int | Shape]
 """Checkpoint tensors that are laid end to end, each with its row count, or with its shape if its rows differ."""
+
+
+class Selection(NamedTuple):
+    """Indices into a matrix, or into a vector by its rows. None takes all, and -1 takes zeros."""
+
+    rows: Tensor | None = None
+    columns: Tensor | None = None
+
+    def within(self, outer: "Selection") -> "Selection":
+        """The same, as indices into what `outer` selects from."""
+        return Selection(*(_within(own, other) for own, other in zip(self, outer, strict=True)))
+
+
+def _within(own: Tensor | None, outer: Tensor | None) -> Tensor | None:
+    if own is None or outer is None:
+        return outer if own is None else own
+    return outer[own].where(own >= 0, -1)
 
 
 @dataclass(frozen=True)
@@ -43,14 +60,21 @@ class Weight:
     sources: Sources = field(default_factory=dict)
     other_sources: Sources | None = None
     """Another way in which checkpoints store it."""
-    take: Any = None
-    """An index into the stacked sources, where the weight reorders their rows or is only a part of them."""
+    take: Selection = Selection()
+    """Of the stacked sources, where the weight reorders their rows or has only some of their columns."""
+    whole: "Weight | None" = None
+    """If this is one rank's part of a weight: that weight, and which `share` of it."""
+    share: Selection = Selection()
     layout: WeightLayout = PLAIN
     data: Tensor = field(init=False, repr=False)
 
     @property
     def nbytes(self) -> int:
         return torch.Size(self.shape).numel() * self.dtype.itemsize
+
+    def shared(self, share: Selection) -> "Weight":
+        shape = tuple(size if own is None else len(own) for size, own in zip(self.shape, share, strict=False))
+        return Weight(shape, self.dtype, whole=self, share=share)
 
     def stored_shapes(self, sources: Sources) -> dict[str, Shape]:
         return {name: (size, *self.shape[1:]) if isinstance(size, int) else size for name, size in sources.items()}
@@ -59,10 +83,7 @@ class Weight:
         self.data = self.layout.pack(dense)
 
     def fill_randomly(self, generator: torch.Generator) -> None:
-        """Values that keep activations near 1: matrices scaled by their width, and vectors around 1."""
-        mean, spread = (0.0, self.shape[-1] ** -0.5) if len(self.shape) > 1 else (1.0, 0.2)
-        dense = self.layout.staging(self.shape, self.dtype, generator.device)
-        self.fill(dense.normal_(mean, spread, generator=generator))
+        self.fill(randomise(self.layout.staging(self.shape, self.dtype, generator.device), generator))
 
     def dense(self) -> Tensor:
         return self.layout.unpack(self.data, self.shape)
@@ -70,10 +91,15 @@ class Weight:
     def rows(self, indices: Tensor) -> Tensor:
         return self.layout.rows(self.data, self.shape, indices)
 
-    def blocks(self, rows: range) -> Iterator[tuple[slice, Tensor]]:
-        """These rows, a few at a time, each block with its place among them. Past the end, the last row repeats."""
+    def blocks(self, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """These rows, a few at a time, each block with its place among them. Any outside the matrix is clamped."""
         count = max(2**22 // self.shape[1], 1)
         for first in range(0, len(rows), count):
-            own = rows[first : first + count]
-            indices = torch.arange(own.start, own.stop, device=self.data.device).clamp(max=self.shape[0] - 1)
-            yield slice(first, first + len(own)), self.rows(indices)
+            own = rows[first : first + count].clamp(0, self.shape[0] - 1)
+            yield slice(first, first + len(own)), self.rows(own.to(self.data.device))
+
+
+def randomise(dense: Tensor, generator: torch.Generator) -> Tensor:
+    """Values that keep activations near 1: matrices scaled by their width, and vectors around 1."""
+    mean, spread = (0.0, dense.shape[-1] ** -0.5) if dense.ndim > 1 else (1.0, 0.2)
+    return dense.normal_(mean, spread, generator=generator)

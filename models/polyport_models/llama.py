@@ -19,6 +19,7 @@ class Llama(Model):
     ignored_tensors: tuple[str, ...] = ("*.rotary_emb.inv_freq", "*.rotary_emb.cos_cached", "*.rotary_emb.sin_cached")
     interleaved_rope: ClassVar[bool] = False
     norm_offset: ClassVar[float] = 0.0
+    embed: Chain
 
     def __init__(self, config: Any, dtype: torch.dtype) -> None:
         super().__init__(config, dtype)

@@ -25,6 +25,7 @@ from polyport.vision.patch_tower import Patching, PatchTower
 from polyport.vision.pictures import Picture
 from polyport.vision.reader import ImageReader, processor_settings, read_count, require
 from polyport.vision.strips import Size, cut_frames, resize
+from polyport.weights import Selection
 from polyport_models.llama import Llama
 
 _DELTA_SIZES = {
@@ -159,7 +160,7 @@ def _half_of_fc(blocks: Blocks, half: int) -> Step:
     step = blocks.linear(blocks.width, {"mtp.fc": blocks.width})
     weight = step.weights["weight"]
     weight.sources = {"mtp.fc.weight": (blocks.width, 2 * blocks.width)}
-    weight.take = slice(None), slice(half * blocks.width, (half + 1) * blocks.width)
+    weight.take = Selection(columns=torch.arange(half * blocks.width, (half + 1) * blocks.width))
     return step
 
 

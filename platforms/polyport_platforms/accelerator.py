@@ -94,6 +94,13 @@ class Accelerator(Platform):
         hidden_on_purpose = os.environ.get(cls.visible_devices_variable or "") in ("", "-1")
         return not hidden_on_purpose and bool(cls.device_files and any(Path("/dev").glob(cls.device_files)))
 
+    def devices_for(self, ranks: int) -> list[str]:
+        if self.index + ranks > (count := self.api().device_count()):
+            raise DeviceError(
+                f"{ranks} ranks need as many devices from {self.name}:{self.index} on, and {count} are visible"
+            )
+        return super().devices_for(ranks)
+
     def spare_memory(self, utilization: float) -> int:
         gc.collect()  # an engine that was dropped without `close` is held by cycles
         self.close()

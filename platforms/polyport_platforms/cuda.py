@@ -21,6 +21,7 @@ class CudaPlatform(Accelerator):
     device_type = "cuda"
     device_files = "nvidia[0-9]*"
     collective_backend = "nccl"
+    records_collectives = True
     visible_devices_variable = "CUDA_VISIBLE_DEVICES"
 
     cache_format = CacheFormat("HND", 16)

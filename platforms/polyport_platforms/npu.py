@@ -92,6 +92,7 @@ class NpuPlatform(Accelerator):
     device_type = "npu"
     device_files = "davinci[0-9]*"
     collective_backend = "hccl"
+    ray_resource = "NPU"
     visible_devices_variable = "ASCEND_RT_VISIBLE_DEVICES"
 
     features = frozenset({"ascend"})

@@ -15,6 +15,7 @@ class RocmPlatform(Accelerator):
     device_type = "cuda"
     device_files = "kfd"
     collective_backend = "nccl"  # RCCL answers to this name
+    records_collectives = True
     visible_devices_variable = "HIP_VISIBLE_DEVICES"
 
     # Our kernels fuse norms and rope with their neighbours, which saves more launches than aiter's separate ones.

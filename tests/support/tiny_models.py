@@ -85,6 +85,7 @@ FAMILIES = {
 }
 # With a head size that every vendor takes.
 _WIDE = {f"{name}-128": family | {"head_dim": 128} for name, family in FAMILIES.items()}
+_WIDE["swiftkv-deep"] = FAMILIES["swiftkv"] | {"num_hidden_layers": 4, "num_key_value_layers": 2}
 for _family in _WIDE.values():
     if "linear_key_head_dim" in _family:
         _family |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}

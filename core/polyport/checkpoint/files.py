@@ -35,8 +35,8 @@ class ModelFiles:
     def __init__(self, name: str, revision: str | None = None, extra: tuple[str, ...] = ()) -> None:
         self.name = name
         self.folder = Path(name).expanduser()
-        self._on_hub = not self.folder.is_dir()
-        if self._on_hub:
+        self.on_hub = not self.folder.is_dir()
+        if self.on_hub:
             with reporting(f"{name!r} is not a folder, and could not be fetched from the hub"):
                 wanted = [*_SMALL_FILES, *extra]
                 found = snapshot_download(name, revision=revision, allow_patterns=wanted, tqdm_class=_Silent)
@@ -61,7 +61,7 @@ class ModelFiles:
                 names = sorted(set(self.read_json(WEIGHT_INDEX)["weight_map"].values()))
         for name in (name for name in names if not self.has(name)):
             problem = f"{self.name} has no {name} (weights must be in safetensors format)"
-            if not self._on_hub:
+            if not self.on_hub:
                 raise CheckpointError(problem)
             with reporting(f"could not download {name} of {self.name}"):
                 # A snapshot's folder is named after its commit, so the weights match the config.

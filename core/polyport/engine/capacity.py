@@ -42,6 +42,9 @@ class Capacity:
     """A draft head shares the pages."""
     adapters: int = 0
     """Slots for them."""
+    replayed_adapter_rows: int = 2**31
+    """Beyond this, Ulysses gives each rank its own rows' adapters, which no recording can follow."""
+    stages: int = 1
 
 
 def _size(count: float) -> str:
@@ -102,8 +105,12 @@ def fit_capacity(model: Model, platform: Platform, options: EngineOptions, page_
             "Lowering the context from %d to %d tokens to fit the cache's memory.", max_len, pages * page_size
         )
         max_len = pages * page_size
-    heads, adapters = bool(model.draft_heads), options.max_loras * options.enable_lora
-    return Capacity(max_len, sequences, rows, pages, page_size, states, drafts, verify_rows, heads, adapters)
+    return Capacity(
+        max_len, sequences, rows, pages, page_size, states, drafts, verify_rows, options.uses_draft_heads,
+        adapters=options.max_loras * options.enable_lora,
+        replayed_adapter_rows=options.shift_threshold if options.ulysses_sequence_parallel_size > 1 else rows,
+        stages=options.pipeline_parallel_size,
+    )  # fmt: skip
 
 
 def _working_memory(model: Model, rows: int, sequences: int) -> int:

@@ -56,7 +56,8 @@ class Constraints:
             indices[row] = index
         matchers = [(answer.matcher, index) for index, answer in enumerate(owners.values())]
         masks, used = host.data_ptr() + self._first_mask, self._first_mask + len(owners) * self._mask_bytes
-        self._executor.unsafe_compute_mask_ptr(matchers, masks, self._mask_bytes, len(owners))
+        if matchers:  # on a rank that follows, there are none
+            self._executor.unsafe_compute_mask_ptr(matchers, masks, self._mask_bytes, len(owners))
         device[:used].copy_(host[:used], non_blocking=True)
 
     def apply(self, batch: Batch, logits: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from polyport.engine.answer import Answer
 from polyport.engine.capacity import Capacity
 from polyport.engine.drafts import Drafter
 from polyport.engine.runner import Launched, Runner
-from polyport.engine.scheduler import Scheduler
+from polyport.engine.scheduler import Schedule, Scheduler
 from polyport.errors import OutOfMemoryError
 from polyport.lora.store import AdapterStore
 from polyport.platform import Platform
@@ -35,6 +35,8 @@ class Engine:
         self.drafter = drafter
         self.verified_drafts = self.accepted_drafts = 0
         self._unfinished: set[Answer] = set()
+        self._scheduled: deque[Schedule[Answer]] = deque()
+        """In a pipeline, earlier stages are at work on these."""
         self._launched: deque[Launched] = deque()
         self._to_abort: list[Answer] = []
         self._advanced: list[Answer] = []
@@ -43,7 +45,7 @@ class Engine:
 
     @property
     def is_idle(self) -> bool:
-        return not self._unfinished and not self._launched
+        return not (self._unfinished or self._scheduled or self._launched)
 
     @property
     def adapter_store(self) -> AdapterStore:
@@ -66,18 +68,26 @@ class Engine:
         # The garbage collector can close an abandoned stream in the middle of a step, which must finish first.
         self._to_abort += answers
         while self._to_abort and not self._stepping:
-            if (answer := self._to_abort.pop()) in self._unfinished:
+            if self.holds(answer := self._to_abort.pop()):
                 self._drop(answer)
                 answer.finish("abort")
 
     def reset(self) -> None:
         """Abort everything, and forget the prefix cache."""
-        if adapters := self._runner.lora.slots if self._runner.lora else None:
-            adapters.reset()
-        self.scheduler: Scheduler[Answer] = Scheduler(self.capacity, self._prefix_caching, adapters)
+        self.scheduler = self.new_scheduler()
+        self._scheduled.clear()
         self._launched.clear()
         self._stepping = False
         self.abort(list(self._unfinished))
+
+    def new_scheduler(self) -> Scheduler[Answer]:
+        return Scheduler(self.capacity, self._prefix_caching, self._runner.reset())
+
+    def holds(self, answer: Answer) -> bool:
+        return answer in self._unfinished
+
+    def close(self) -> None:
+        self.reset()
 
     def step(self) -> list[Answer]:
         """Advance the unfinished answers, in place. Returns the owner of each token that was handed over."""
@@ -99,16 +109,26 @@ class Engine:
         return advanced
 
     def _advance(self) -> None:
+        while len(self._scheduled) < self.capacity.stages and self._schedule():
+            pass
+        waits = not self._scheduled
+        if self._scheduled:
+            self._launched.append(self._runner.launch(self._scheduled.popleft()))
+            if self.capacity.stages > 1:
+                self.scheduler.release()
+        # The newest step stays in flight, unless it is done, there was nothing to launch, or drafts depend on it.
+        waits = waits or self._launched[-1].accepted is not None
+        while self._launched and (waits or len(self._launched) > 1 or self._launched[0].fence.query()):
+            waits |= self._collect(self._launched.popleft())
+
+    def _schedule(self) -> bool:
         if schedule := self.scheduler.schedule():
-            self._launched.append(self._runner.launch(schedule))
+            self._scheduled.append(schedule)
         for answer, reason in schedule.failed:
             self._drop(answer)
             self._advanced.append(answer)
             answer.finish("error", reason)
-        # The newest step stays in flight, unless it is done, there was nothing to launch, or drafts depend on it.
-        waits = not schedule or self._launched[-1].accepted is not None
-        while self._launched and (waits or len(self._launched) > 1 or self._launched[0].fence.query()):
-            waits |= self._collect(self._launched.popleft())
+        return bool(schedule)
 
     def _collect(self, step: Launched) -> bool:
         """Returns whether an answer now has drafts."""

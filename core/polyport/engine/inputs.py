@@ -100,7 +100,7 @@ class InputBuilder:
         first_rows = starts[len(decodes) :].tolist()
         token_ids, positions = np.zeros(rows, np.int64), self._positions(layout)
         unseen: Sequence[int] = range(len(decodes))
-        if self._capacity.drafts:  # the host has often waited, and after drafts only it knows the last token
+        if self._capacity.drafts or self._capacity.stages > 1:  # then often only the host knows the last token
             token_ids[: first_rows[0]] = [token for each in decodes for token in (each.tokens[-1], *each.drafts)]
             unseen = [index for index, each in enumerate(decodes) if each.in_flight > 1]
         for (answer, start, stop, _), row in zip(chunks, first_rows, strict=False):
@@ -239,10 +239,9 @@ class InputBuilder:
 
 
 def _state_slots(schedule: Schedule[Answer], layout: _Layout) -> tuple[np.ndarray, np.ndarray]:
-    trails = [each.trail for each in schedule.decodes] + [chunk.sequence.trail for chunk in schedule.chunks]
     sources, targets = np.full(len(layout.seats), -1, np.int32), np.full(len(layout.slots), -1, np.int32)
-    sources[: len(trails)] = [trail.source for trail in trails]
-    for trail, start in zip(trails, layout.starts.tolist(), strict=False):
-        for row, slot in trail.targets.items():
+    sources[: len(schedule.moves)] = [source for source, _ in schedule.moves]
+    for (_, own), start in zip(schedule.moves, layout.starts.tolist(), strict=False):
+        for row, slot in own.items():
             targets[start + row] = slot
     return sources, targets

@@ -11,6 +11,7 @@ from polyport.engine.capacity import Capacity
 from polyport.engine.inputs import PROMPT_SEQUENCES, InputBuilder, StepInputs, StepShape
 from polyport.engine.scheduler import Schedule
 from polyport.layers.chain import Chain
+from polyport.layers.model import Model
 from polyport.platform import Platform
 from polyport.progress import progress_bar
 from polyport.recording import Recording
@@ -48,8 +49,9 @@ class Replays:
         # A fresh prompt is also a continued one, with nothing cached.
         prompt_sizes = [size for size in platform.prompt_replay_sizes if PROMPT_SEQUENCES < size <= capacity.rows]
         shapes += [StepShape(RowKind.CONTINUED, size, PROMPT_SEQUENCES) for size in prompt_sizes]
-        self._takes_adapters = takes_adapters = bool(capacity.adapters and choose)
-        shapes += [shape._replace(adapted=True) for shape in shapes if takes_adapters]
+        self._takes_adapters = bool(capacity.adapters) and isinstance(module, Model)
+        most_adapted = capacity.replayed_adapter_rows * self._takes_adapters
+        shapes += [shape._replace(adapted=True) for shape in shapes if shape.rows <= most_adapted]
         self.shapes = [shape for shape in shapes if shape.kind in kinds]
         if self.shapes:
             self._recorder = platform.recorder()

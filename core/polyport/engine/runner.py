@@ -21,6 +21,7 @@ from polyport.layers.chain import Chain
 from polyport.layers.model import Model
 from polyport.lora.head import AdaptedHead
 from polyport.lora.runtime import Lora
+from polyport.lora.slots import AdapterSlots
 from polyport.platform import Fence, Platform
 from polyport.recording import Recording
 
@@ -51,11 +52,14 @@ class Runner:
         platform: Platform,
         capacity: Capacity,
         replay: bool,
+        samples: bool,
     ) -> None:
+        """Only the last stage of a pipeline `samples`."""
+        self.samples = samples
         self._model, self._sample, self.lora, self._platform = model, sample, lora, platform
         self._inputs = inputs = InputBuilder(model, platform, capacity)
         kinds, heads = RowKind.ANY if replay else RowKind(0), model.draft_heads
-        self.replays = Replays(model, model, inputs, platform, capacity, kinds, self._choose)
+        self.replays = Replays(model, model, inputs, platform, capacity, kinds, self._choose if samples else None)
         self.head_drafter = HeadDrafter(heads, sample, inputs, platform, capacity, replay) if heads else None
         self._penalties = Penalties(platform, capacity.sequences, capacity.max_len)
         self._constraints = Constraints(mask, platform, max(capacity.sequences, capacity.verify_rows, PROMPT_SEQUENCES))
@@ -67,6 +71,18 @@ class Runner:
         for replays in (self.replays, *(self.head_drafter.replays if self.head_drafter else ())):
             replays.record_all()
 
+    def reset(self) -> AdapterSlots | None:
+        """Returns the slots for a new scheduler."""
+        if self.lora:
+            self.lora.slots.reset()
+        return self.lora.slots if self.lora else None
+
+    def pass_on(self, schedule: Schedule[Answer]) -> None:
+        """Launch a step on a stage that does not sample."""
+        shape = self.replays.shape_for(schedule)
+        run = self.replays.get(shape).model.replay if shape else self._model
+        run(self._inputs.build(schedule, shape).batch)
+
     def launch(self, schedule: Schedule[Answer]) -> Launched:
         for answer in schedule.admitted:
             self._penalties.admit(answer)
@@ -75,7 +91,7 @@ class Runner:
         launched = Launched(schedule.sampling())
         count = len(launched.answers)
         plain = all(self._is_plain[answer.seat] for answer in launched.answers)
-        masked = any(answer.grammar for answer in launched.answers)
+        masked = any(answer.params.structured_outputs for answer in launched.answers)
         tokens, waits = None, schedule.drafts or self.head_drafter
         if shape := self.replays.shape_for(schedule):
             replay = self.replays.get(shape)
@@ -162,7 +178,7 @@ class Runner:
             for answer in schedule.decodes:
                 self._penalties.note_drafts(answer)
             self._penalties.apply(logits, draws)
-            if any(answer.grammar for answer in launched.answers):
+            if any(answer.params.structured_outputs for answer in launched.answers):
                 self._constraints.send_masks(launched.answers)
                 logits = self._constraints.apply(inputs.batch, logits)
             if head := self._own_head(launched.answers):

@@ -4,7 +4,7 @@ A sequence is a count of tokens known and tokens computed. Chunked prompts, cach
 all just change the gap between the two.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Generic, NamedTuple, TypeVar
@@ -72,13 +72,21 @@ class Schedule(Generic[S]):
     """Each new page of a running sequence, by its index there."""
     failed: list[tuple[S, str]] = field(default_factory=list)
     """Those that can never run, each with the reason."""
+    awaits_adapter: bool = False
+    """That is why no more were admitted."""
+    moves: list[tuple[int, dict[int, int]]] = field(default_factory=list)
+    """The source and the targets of each sequence's recurrent state."""
 
     def __bool__(self) -> bool:
         return bool(self.decodes or self.chunks)
 
     @property
+    def sequences(self) -> list[S]:
+        return self.decodes + [chunk.sequence for chunk in self.chunks]
+
+    @property
     def is_adapted(self) -> bool:
-        return any(each.adapter for each in self.decodes) or any(chunk.sequence.adapter for chunk in self.chunks)
+        return any(each.adapter for each in self.sequences)
 
     def sampling(self) -> list[S]:
         """The sequence of each row that samples."""
@@ -101,6 +109,9 @@ class Scheduler(Generic[S]):
         self._running: dict[S, None] = {}
         self._full = False
         """The first waiting sequence did not fit, and nothing has been freed since."""
+        self._queued: deque[set[S]] = deque()
+        """In a pipeline: the sequences of each step that the last stage has yet to launch. They keep what they hold."""
+        self._leaving: dict[S, None] = {}
         self.preemptions = 0
 
     @property
@@ -112,10 +123,20 @@ class Scheduler(Generic[S]):
 
     def remove(self, sequence: S) -> None:
         """It has finished or been aborted. A step in flight may still write its pages, but before any new owner."""
-        if sequence in self._running:
+        if self._is_queued(sequence):
+            self._leaving[sequence] = None
+        elif sequence in self._running:
             self._vacate(sequence)
         self._waiting.pop(sequence, None)
         self._full = False
+
+    def release(self) -> None:
+        """In a pipeline: the last stage has launched the oldest step."""
+        self._queued.popleft()
+        for sequence in [each for each in self._leaving if not self._is_queued(each)]:
+            del self._leaving[sequence]
+            self._vacate(sequence)
+            self._full = False
 
     def settle(self, sequence: S, accepted: int) -> None:
         """This many of its drafts were right. `accept` follows for each of them, and for one more token."""
@@ -132,11 +153,15 @@ class Scheduler(Generic[S]):
         if len(sequence.tokens) // self._page_size > sequence.published:
             self._publish(sequence)
 
-    def schedule(self) -> Schedule[S]:
-        """Assumes that the step will run, so the next can be scheduled before this one's tokens are known."""
+    def schedule(self, admissions: int | None = None) -> Schedule[S]:
+        """Assumes that the step will run, so the next can be scheduled before this one's tokens are known.
+
+        Only the loading of adapters depends on time. So a rank that follows another waits for them, and is told after
+        how many `admissions` its leader had to stop for one.
+        """
         schedule = Schedule[S]()
         budget = self._capacity.rows
-        for sequence in list(self._running):
+        for sequence in list(self._running) if self._capacity.stages == 1 else self._next_in_pipeline():
             if not budget or sequence.seat < 0:
                 break
             if not sequence.decoding:
@@ -153,10 +178,13 @@ class Scheduler(Generic[S]):
         # Longest first: a long row that a kernel starts last would finish alone.
         schedule.decodes.sort(key=attrgetter("computed"), reverse=True)
         if self._adapters:
-            self._adapters.begin_step(others_run=bool(schedule))
+            self._adapters.begin_step(others_run=bool(schedule) and admissions is None)
         while budget and self._waiting and self._free_seats and not self._full:
             sequence = next(iter(self._waiting))
-            if sequence.in_flight or not self._has_adapter(schedule, sequence) or not self._admit(sequence):
+            if sequence.in_flight or len(schedule.admitted) == admissions:
+                break
+            schedule.awaits_adapter = not self._has_adapter(schedule, sequence)
+            if schedule.awaits_adapter or not self._admit(sequence):
                 break
             schedule.admitted.append(sequence)
             budget -= self._add_chunk(schedule, sequence, budget)
@@ -164,13 +192,25 @@ class Scheduler(Generic[S]):
             for sequence in dict.fromkeys(schedule.sampling()):
                 self._reserve(schedule, sequence, sequence.computed + self._capacity.drafts - 1)
         if self.states:
+            schedule.moves = [(each.trail.source, each.trail.targets) for each in schedule.sequences]
             self.states.finish_scheduling()
+        if self._capacity.stages > 1 and schedule:
+            self._queued.append(set(schedule.sequences))
         return schedule
 
     def audit(self) -> None:
         self.pool.audit(page for sequence in self._running for page in sequence.pages)
         if self.states:
             self.states.audit(sequence.trail for sequence in self._running)
+
+    def _next_in_pipeline(self) -> list[S]:
+        """A token must come out of the last stage before it can enter the first. So each step takes only its share."""
+        ready = [each for each in self._running if not each.in_flight and each not in self._leaving]
+        surplus = set([each for each in ready if each.decoding][-(-len(self._running) // self._capacity.stages) :])
+        return [each for each in ready if each not in surplus]
+
+    def _is_queued(self, sequence: S) -> bool:
+        return any(sequence in step for step in self._queued)
 
     def _add_drafts_and_states(self, schedule: Schedule[S], budget: int) -> int:
         """Drafts take only what is left over: of the step's rows, of pages, and of state slots."""
@@ -257,7 +297,8 @@ class Scheduler(Generic[S]):
 
     def _grow(self, schedule: Schedule[S], sequence: S) -> bool:
         while (page := self.pool.acquire(1)) is None:
-            victim = next(reversed(self._running))
+            if self._is_queued(victim := next(reversed(self._running))):
+                return False
             self._vacate(victim)
             self._waiting[victim] = None
             self._waiting.move_to_end(victim, last=False)

@@ -30,7 +30,7 @@ from polyport.ops import (
 )
 from polyport.ops.dense import Activation
 from polyport.state import State
-from polyport.weights import Sources
+from polyport.weights import Selection, Sources
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Blocks:
         op = self.op(Linear, in_features=in_features, out_features=sum(parts.values()), **options)
         step = self.step(op, **{key: {f"{name}.{key}": n for name, n in parts.items()} for key in ("weight", "bias")})
         for weight in step.weights.values():
-            weight.take = order
+            weight.take = Selection(order)
         return step
 
     def head(self, name: str, vocabulary: int, tied_to: Step | None, scale: float = 1.0) -> Step:

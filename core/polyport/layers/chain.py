@@ -22,12 +22,22 @@ class Call(NamedTuple):
     """How many tensors it takes from the stack."""
 
 
+class Leg(NamedTuple):
+    """Steps of a spread chain between two changes in the count of rows."""
+
+    chain: "Chain"
+    share: tuple[int, int] | None
+    """This rank's place and the count of places, if it has only its own rows here."""
+
+
 class Chain(nn.Module):
     def __init__(self, *steps: Step) -> None:
         super().__init__()
         self.steps, self._serial = steps, serial_number(self)
         self._twin: tuple[Chain, ...] = ()
         """In a tuple, or torch would list it among the model's modules."""
+        self.legs: list[Leg] = []
+        self._spread_above = 0
         self._band_starts: list[int] = []
         self._table: dict[tuple[RowKind, int], list[tuple[Kernel, Steps, int]]] = {}
 
@@ -38,6 +48,15 @@ class Chain(nn.Module):
     def adapt(self, twin: "Chain") -> None:
         """The twin runs in its place, in steps where any row has an adapter."""
         self._twin = (twin,)
+
+    def spread(self, legs: list[Leg], above: int) -> None:
+        """In a step with more rows than this, the legs run in its place, with the rows shared out among ranks."""
+        self.legs, self._spread_above = legs, above
+
+    def append(self, step: Step) -> None:
+        self.steps += (step,)
+        if self.legs:
+            self.legs.append(Leg(Chain(step), None))
 
     def install(self, table: Mapping[Phase, Sequence[Call]]) -> None:
         self._band_starts = sorted({phase.rows.start for phase in table})
@@ -58,7 +77,14 @@ class Chain(nn.Module):
     def run(self, batch: Batch, *tensors: Tensor) -> list[Tensor]:
         """The stack after the last step. Inputs may be overwritten, where an op allows it."""
         stack = list(tensors)
-        for kernel, steps, count in self.kernels(batch.kind, tensors[0].shape[0], batch.adapters is not None):
+        if not (self.legs and batch.rows > self._spread_above):
+            return self._work(batch, stack, tensors[0].shape[0])
+        for chain, share in self.legs:
+            chain._work(batch.for_own_rows(share), stack, stack[-1].shape[0])
+        return stack
+
+    def _work(self, batch: Batch, stack: list[Tensor], rows: int) -> list[Tensor]:
+        for kernel, steps, count in self.kernels(batch.kind, rows, batch.adapters is not None):
             stack[-count:] = batch.run(kernel, steps, stack[-count:])
         return stack
 

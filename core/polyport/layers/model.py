@@ -61,6 +61,9 @@ class Model(nn.Module):
     def __init__(self, config: Any, dtype: torch.dtype) -> None:
         super().__init__()
         self.dtype = dtype
+        self.embed: Chain | None = None
+        self.layers: Any = None
+        """The chains that take every row, in order. With `embed`, they let a model be cut into stages or by rows."""
         self.tower: Tower | None = None
         self.draft_heads: DraftHeads | None = None
 
@@ -83,7 +86,8 @@ class Model(nn.Module):
 
     def chains(self) -> list[Chain]:
         """The head comes first: it reads all of a tied embedding at every step, so it should choose the layout."""
-        return list(dict.fromkeys([self.head, *(each for each in self.modules() if isinstance(each, Chain))]))
+        own = dict.fromkeys([self.head, *(each for each in self.modules() if isinstance(each, Chain))])
+        return [*own, *(leg.chain for chain in own for leg in chain.legs)]
 
     def steps(self) -> Iterator[Step]:
         return (step for chain in self.chains() for step in chain.steps)

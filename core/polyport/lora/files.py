@@ -113,6 +113,7 @@ class PeftConfig:
         self._data: dict[str, Any] = {"r": 8, "lora_alpha": 8} | {
             name: value for name, value in data.items() if value is not None
         }
+        self.honoured = [(name, self._data.get(name)) for name in sorted(_HONOURED)]
         self._patterns = {
             name: [(re.compile(rf"(.*\.)?({key})$"), value) for key, value in self._data.get(name, {}).items()]
             for name in ("rank_pattern", "alpha_pattern")

@@ -40,7 +40,7 @@ def pack(files: AdapterFiles, sites: Sites, platform: Platform) -> Packed:
         modules.setdefault(name, Module(stored_name)).tensors[kind] = tensor
     if not modules:
         raise AdapterError("it has no tensors")
-    if unknown := sorted(modules.keys() - {*tables, *(part.module for part in sites.parts)}):
+    if unknown := sorted(modules.keys() - {*tables, *sites.modules}):
         raise AdapterError(f"it changes {modules[unknown[0]].stored_name:.200}, which is no layer here that takes LoRA")
 
     entries, blocks, size = [], [], 0
@@ -61,38 +61,50 @@ def pack(files: AdapterFiles, sites: Sites, platform: Platform) -> Packed:
     )
     embedding, head = (modules.get(name, Module(name)) for name in tables)
     patches = token_patches(sites, embedding, head, config, size)
-    table, kept = (
-        np.array(entries, np.int64),
-        [matrices, *(each for patch in patches if patch for each in patch.tensors)],
-    )
+    kept = [matrices, *(each for patch in patches if patch for each in patch.tensors)]
     if not all(each.sum(dtype=torch.float32).isfinite() for each in kept):
         raise AdapterError(f"its weights are not all finite in {model.dtype}")
-    outline = [[getattr(each, "shape", each) for each in patch or ()] for patch in patches]
-    digest = sha256(table.tobytes() + repr(outline).encode())
-    for each in kept:
-        digest.update(each.flatten().view(torch.uint8).numpy().data)
-    return Packed(digest.digest(), matrices, table, *patches)
+    return Packed(_digest(config, tensors), matrices, np.array(entries, np.int64), *patches)
+
+
+def _digest(config: PeftConfig, tensors: dict[str, Tensor]) -> bytes:
+    """Of the whole adapter, whatever share of it this rank keeps."""
+    digest = sha256(repr(config.honoured).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(repr((name, tensor.shape, tensor.dtype)).encode())
+        digest.update(tensor.detach().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.digest()
 
 
 def _matrices(part: Part, module: Module, config: PeftConfig, max_rank: int) -> tuple[Tensor, Tensor]:
-    """A, and B transposed with any gain and shift below it."""
+    """This rank's share of A, and of B transposed with any gain and shift below it."""
     module.refuse(("weight", "tokens"))
-    linear, width = part.linear, len(part.columns)
-    found = module.low_rank(config, part.module_rows, linear.op.in_features, max_rank)
-    a, b, scaling = found or (torch.empty(0, linear.op.in_features), torch.empty(part.module_rows, 0), 0.0)
-    b = b.index_select(0, part.rows).mul_(scaling * linear.op.scale)
+    linear, width, weight = part.linear, len(part.rows), part.linear.weights["weight"]
+    whole, (own_rows, own_columns) = weight.whole or weight, weight.share
+    found = module.low_rank(config, part.module_rows, whole.shape[1], max_rank)
+    a, b, scaling = found or (torch.empty(0, whole.shape[1]), torch.empty(part.module_rows, 0), 0.0)
+    own_a, b = a if own_columns is None else _picked(a.T, own_columns).T, _picked(b, part.rows) * scaling
     vectors = {kind: module.take(kind, (part.module_rows,)) for kind in ("magnitude", "bias", "b_bias")}
-    if not (own := {kind: each[part.rows] for kind, each in vectors.items() if each is not None}):
-        return a, b.T
+    if not (own := {kind: _picked(each, part.rows) for kind, each in vectors.items() if each is not None}):
+        return own_a, b.T * linear.op.scale
     if "bias" in own and not linear.op.bias:
         raise AdapterError(f"{module.stored_name} has a bias, and the base model's has none")
     gain, old_bias = torch.ones(width), torch.zeros(width)
     if linear.op.bias:
-        old_bias = linear.weights["bias"].data[part.columns.start : part.columns.stop].float().cpu()
+        old_bias = linear.weights["bias"].data[part.columns].float().cpu()
     if "magnitude" in own:
-        weight = linear.weights["weight"]
-        left, right = (each.to(weight.data.device) for each in (b / linear.op.scale, a))
-        norms = [rows.float().addmm(left[at], right).norm(dim=1) for at, rows in weight.blocks(part.columns)]
+        rows = (torch.arange(whole.shape[0]) if own_rows is None else own_rows)[part.columns]
+        left, right = (each.to(whole.data.device) for each in (b, a))
+        norms = [block.float().addmm(left[at], right).norm(dim=1) for at, block in whole.blocks(rows)]
         gain = own["magnitude"] / torch.cat(norms).cpu()
-    shift = (own.get("bias", old_bias) - gain * old_bias + gain * scaling * own.get("b_bias", 0)) * linear.op.scale
-    return a, torch.cat([b.T * gain, gain[None] - 1, shift[None]])
+    shift = own.get("bias", old_bias) - gain * old_bias + gain * scaling * own.get("b_bias", 0)
+    if own_columns is not None and own_columns[0] != 0:  # of a sum over ranks, only the first adds biases
+        shift = torch.zeros(width)
+    return own_a, torch.cat([b.T * gain * linear.op.scale, gain[None] - 1, shift[None] * linear.op.scale])
+
+
+def _picked(tensor: Tensor, rows: Tensor) -> Tensor:
+    """Zeros for -1."""
+    picked = tensor.index_select(0, rows.clamp(min=0))
+    picked[rows < 0] = 0
+    return picked

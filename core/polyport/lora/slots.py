@@ -33,7 +33,7 @@ class _Tenant:
 class AdapterSlots:
     def __init__(self, sites: Sites, store: AdapterStore, platform: Platform, count: int) -> None:
         self.count, self._store, self._platform = count, store, platform
-        model, (vocabulary, width) = sites.model, sites.head.weights["weight"].shape
+        model, (vocabulary, width) = sites.model, sites.tables[1].shape
         self._pool = torch.empty((count, sites.slot_size), dtype=model.dtype, device=platform.device)
         self._host_table = np.zeros((count, len(sites.parts), len(Entry._fields)), np.int64)
         self._table = torch.tensor(self._host_table, device=platform.device)

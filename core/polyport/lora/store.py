@@ -47,6 +47,9 @@ class AdapterStore:
                 self._reads.popitem(last=False)
             return read
 
+    def close(self) -> None:
+        self._reader.shutdown(wait=False)
+
     def _read(self, files: AdapterFiles) -> Packed:
         try:
             with torch.inference_mode(), self._platform.active(), self._platform.between_kernels():

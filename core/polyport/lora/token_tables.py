@@ -14,7 +14,7 @@ from polyport.weights import Weight
 def token_patches(
     sites: Sites, embedding: Module, head: Module, config: PeftConfig, size: int
 ) -> tuple[TokenPatch | None, TokenPatch | None]:
-    tables = sites.embeddings[0].weights["weight"], sites.head.weights["weight"]
+    tables = sites.tables
     if tables[0] is tables[1] and not config.saves_copy_of(embedding.stored_name):
         # What PEFT writes into a tied embedding shows in the head.
         shared = {kind: each for kind, each in embedding.tensors.items() if kind in ("weight", "tokens", "new_rows")}
@@ -54,7 +54,7 @@ def _token_patch(
         gain, shift = module.take("magnitude", (size if is_head else width,)), module.take("b_bias", (size,))
         if gain is not None:
             squares = []
-            for at, rows in base.blocks(range(size)):
+            for at, rows in base.blocks(torch.arange(size)):
                 whole = patch.embed(torch.arange(at.start, at.stop), rows.cpu()).float() + by_token[at] @ by_channel
                 squares.append(whole.square().sum(int(is_head)))
             gain = gain / (torch.cat(squares) if is_head else torch.stack(squares).sum(0)).sqrt()
@@ -70,7 +70,9 @@ def _replaced_rows(
     known, width = base.shape
     ids, rows = torch.empty(0, dtype=torch.int64), torch.empty(0, width, dtype=base.dtype)
     if (saved := module.take("weight", (size, width), base.dtype)) is not None:
-        differs = [(own != saved[at].to(own.device)).any(1).cpu() for at, own in base.blocks(range(min(size, known)))]
+        differs = [
+            (own != saved[at].to(own.device)).any(1).cpu() for at, own in base.blocks(torch.arange(min(size, known)))
+        ]
         ids = torch.cat([*differs, torch.ones(max(size - known, 0), dtype=torch.bool)]).nonzero()[:, 0]
         rows = saved[ids]
     elif (added := module.take("new_rows", (size - known, width), base.dtype)) is not None:

@@ -16,6 +16,7 @@ from polyport.state import State
 from polyport.weights import Shape, Weight
 
 if TYPE_CHECKING:
+    from polyport.group import Group
     from polyport.lora.vocabulary import TokenPatch
 
 ROLES = ("decoder", "vision", "draft")
@@ -37,6 +38,8 @@ class Op:
     """It only makes views, so it needs no kernel."""
     needs_kernel: ClassVar[bool] = True
     """Otherwise its reference is as fast as it needs to be."""
+    collective: ClassVar[bool] = False
+    """It talks to other ranks."""
     in_place: ClassVar[bool] = False
     """A kernel may overwrite the inputs that the docstring names."""
     per_sequence: ClassVar[bool] = False
@@ -108,6 +111,7 @@ class Step:
     cache: KVCache = None  # type: ignore[assignment]  # only cache ops read it, and they always have one
     state: State = None  # type: ignore[assignment]  # the same, for recurrent ops
     bank: Bank = None  # type: ignore[assignment]  # and for LoRA
+    group: Group = None  # type: ignore[assignment]  # and for collectives
     patches: Sequence[TokenPatch | None] = ()
     """By adapter slot."""
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from polyport.adapters import Entry
 from polyport.batch import Batch
 from polyport.ops.base import Op, Step, Tensors
+from polyport.ops.collectives import shared_rows
 from polyport.ops.dense import Embedding
 from polyport.weights import Shape
 
@@ -83,9 +84,10 @@ class AdaptedEmbedding(Embedding):
 
     def reference(self, batch: Batch, step: Step, *tensors: Tensor) -> Tensors:
         [ids], table, slots = tensors, step.weights["weight"], batch.adapters.host_slots
-        if not any(step.patches):
-            return (table.rows(ids),)
-        embedded = table.rows(ids.clamp(max=self.vocabulary - 1))
+        if step.group:
+            embedded = shared_rows(step, ids)
+        else:
+            embedded = table.rows(ids.clamp(max=self.vocabulary - 1) if any(step.patches) else ids)
         for slot in set(slots.tolist()) - {-1}:
             if patch := step.patches[slot]:
                 rows = torch.from_numpy(np.flatnonzero(slots == slot)).to(ids.device, non_blocking=True)

@@ -21,6 +21,8 @@ class Reference(Kernel):
         return True
 
     def is_recorded_by(self, mechanism: str) -> bool:
+        if self.ops[0].collective and not self.platform.records_collectives:
+            return False
         return self.ops[0].free or (mechanism == DEVICE_GRAPH and not self.ops[0].reference_waits)
 
     def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:

@@ -32,6 +32,7 @@ class CpuPlatform(Platform):
     name = "cpu"
     api_version = 1
     is_accelerator = False
+    ray_resource = "CPU"
 
     rules = (Rule("amx"), Rule("cpu"))
     cache_format = CacheFormat("HND", 16)
@@ -46,7 +47,7 @@ class CpuPlatform(Platform):
             raise DeviceError(f"there is no cpu:{index}: all the cores are one device")
         self.device = torch.device("cpu")
         self.parallelism = usable_cores()
-        self.arena = Arena()
+        self._ranks, self.arena = 1, Arena()
         self.features = frozenset({"native_calls", "amx"} if tiles_granted() else {"native_calls"})
 
     @cached_property
@@ -70,7 +71,13 @@ class CpuPlatform(Platform):
             limit = int((_CGROUP / "memory.max").read_text())
             used = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))
             available = min(available, limit - int(used["anon"]))
-        return int(available * utilization)
+        return int(available * utilization / self._ranks)
+
+    def devices_for(self, ranks: int) -> list[str]:
+        return [self.name] * ranks
+
+    def share_machine(self, ranks: int) -> None:
+        self._ranks, self.parallelism = ranks, max(usable_cores() // ranks, 1)
 
     @contextmanager
     def between_kernels(self) -> Iterator[None]:

@@ -1,0 +1,1 @@
+"""Several devices for one model: sharding it from outside, and keeping the ranks in step."""

@@ -1,0 +1,116 @@
+"""The engine of a rank that others follow. Once a step has failed, the ranks are out of step for good."""
+
+import gc
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from polyport.engine.answer import Answer
+from polyport.engine.engine import Engine
+from polyport.engine.scheduler import Scheduler
+from polyport.errors import EngineError
+from polyport.parallel.journal import JournalingScheduler
+from polyport.parallel.launcher import Launcher
+from polyport.parallel.world import World
+
+_WATCH_SECONDS = 0.1
+
+
+class Leader(Engine):
+    def __init__(self, world: World, launcher: Launcher, step_seconds: float, *arguments: Any) -> None:
+        self.world, self.launcher, self._step_seconds = world, launcher, step_seconds
+        self.failure: str | None = None
+        self._step_began: float | None = None
+        self._closed = threading.Event()
+        super().__init__(*arguments)
+        self._watcher = threading.Thread(target=self._watch, name="polyport-watcher", daemon=True)
+        self._watcher.start()
+
+    def new_scheduler(self) -> Scheduler[Answer]:
+        if self.world.layout.replica_size == 1:
+            return super().new_scheduler()
+        return JournalingScheduler(self.world.journal, self.capacity, self._prefix_caching, self._runner.reset())
+
+    def step(self) -> list[Answer]:
+        with _interrupts_deferred():
+            try:
+                self._step_began = time.monotonic()
+                advanced = [] if self.failure else self.healthy_step()
+            except Exception as error:
+                time.sleep(2 * _WATCH_SECONDS)  # the watcher may know which worker it was
+                self.fail(f"a step failed, and the workers cannot go on: {error}")
+                self.reset()
+                raise EngineError(self.failure) from error
+            finally:
+                self._step_began = None
+        if self.failure:
+            self.reset()
+            raise EngineError(self.failure)
+        return advanced
+
+    def healthy_step(self) -> list[Answer]:
+        return super().step()
+
+    def reset(self) -> None:
+        """Earlier stages have begun the steps that are scheduled, so those must run."""
+        while not self.failure and self._scheduled and not self._stepping:
+            self.abort(list(self._unfinished))
+            self.step()
+        super().reset()
+
+    def fail(self, cause: str) -> None:
+        if self.failure is None:
+            self.failure = cause
+            self.launcher.close()
+            self.world.abort()
+
+    def close(self) -> None:
+        if self._closed.is_set():
+            return
+        with suppress(EngineError):
+            self.reset()
+        self._closed.set()
+        self._watcher.join()
+        if not self.failure:
+            with suppress(RuntimeError):
+                self.dismiss()
+        self.launcher.close(patience=0 if self.failure else 5)
+        del self._runner, self.drafter  # recordings that hold collectives must go before their groups
+        gc.collect()
+        self.world.close()
+
+    def dismiss(self) -> None:
+        if self._runner.lora:
+            self._runner.lora.store.close()
+        self.world.journal.send(None)
+        self.world.journal.flush()
+
+    def overdue(self, now: float) -> str | None:
+        began = self._step_began
+        return "a worker" if began is not None and now - began > self._step_seconds else None
+
+    def _watch(self) -> None:
+        while not self.failure and not self._closed.wait(_WATCH_SECONDS):
+            if cause := self.launcher.failure():
+                self.fail(cause)
+            elif late := self.overdue(time.monotonic()):
+                self.fail(f"{late} has not answered for {self._step_seconds:g} s, which is distributed_timeout_seconds")
+
+
+@contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    """Ctrl-C takes effect after the step, which the other ranks have already begun."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    caught: list[int] = []
+    before = signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+        if caught:
+            signal.raise_signal(signal.SIGINT)
