@@ -17,9 +17,10 @@ TOKENIZER_SETTINGS = (
     *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.*", "additional_chat_templates/*"),
 )
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _SMALL_FILES = (
-    *("config.json", "generation_config.json", WEIGHT_INDEX, "preprocessor_config.json", "processor_config.json"),
-    *(*TOKENIZER_FILES, *TOKENIZER_SETTINGS),
+    *("config.json", "generation_config.json", WEIGHT_INDEX),
+    *(*TOKENIZER_FILES, *TOKENIZER_SETTINGS, *PROCESSOR_FILES),
 )
 
 
