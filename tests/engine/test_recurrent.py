@@ -3,7 +3,7 @@
 import pytest
 
 from polyport import LLM, SamplingParams
-from support.platforms import HAS_GPU
+from support.platforms import HAS_GPU, HostPlatform
 from support.tiny_models import as_prompts, assert_logprobs_match, random_tokens
 
 
@@ -47,3 +47,22 @@ def test_a_conversation_resumes_within_its_last_answer(ask):
 def test_prompts_that_fork_leave_a_snapshot_at_the_fork(ask):
     shared = random_tokens(130, 0)
     assert cached(ask(*(shared + random_tokens(40, seed) for seed in range(1, 6)), n=2)) == [0, 0, 128, 128, 128]
+
+
+def test_a_large_explicit_cache_leaves_the_states_what_is_free(checkpoints):
+    options = {"max_num_seqs": 8, "gpu_memory_utilization": 0.5, "kv_cache_memory_bytes": int(0.6 * 2**31)}
+    with LLM(checkpoints.folder("qwen3.5"), device=HostPlatform(), **options) as llm:
+        assert (llm.engine.capacity.sequences, llm.engine.capacity.states) == (8, 24)
+
+
+def test_prefixes_still_hit_when_states_are_short(checkpoints, monkeypatch, caplog):
+    folder, options = checkpoints.folder("qwen3.5"), {"max_num_seqs": 16, "max_num_batched_tokens": 512}
+    with LLM(folder, device=HostPlatform(), **options) as llm:
+        slot_bytes = sum(state.data[0].nbytes for state in llm.engine._runner._model.states())
+    monkeypatch.setattr("polyport.engine.capacity._STATE_SHARE", 9.5 * slot_bytes / 2**31)
+    with LLM(folder, device=HostPlatform(), gpu_memory_utilization=1.0, **options) as llm:
+        assert (llm.engine.capacity.sequences, llm.engine.capacity.states) == (4, 9)
+        prompts = as_prompts(*(random_tokens(40, seed) for seed in range(llm.engine.capacity.sequences)))
+        results = [llm.generate(prompts, SamplingParams(max_tokens=3)) for _ in range(2)]
+    assert cached(results[1]) == [32] * 4
+    assert "max_num_seqs from 16 to 4" in caplog.text

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 SCORED_ROWS_AT_ONCE = 128
 """Prompt rows whose logits exist at the same time."""
 KEPT_IMAGE_ROWS = 32768
-"""Embeddings of images that are kept, beyond those that the latest step used."""
+"""Embeddings of images that exist at the same time."""
 _LOGIT_COPIES = 8
 """Log-probabilities make passing copies."""
 _LEAST_SNAPSHOTS = 16
@@ -73,19 +73,25 @@ def fit_capacity(model: Model, platform: Platform, options: EngineOptions, page_
     # Past the largest replayed size, a row is no longer nearly free, so a draft seldom pays.
     verify_rows = min(sequences * (1 + drafts), max(MOST_VERIFY_ROWS, *platform.replay_sizes, 0), rows) if drafts else 0
     spare = platform.spare_memory(options.gpu_memory_utilization or platform.memory_utilization)
-    budget = max(spare - reserved - _working_memory(model, rows, max(sequences, verify_rows)), 0)
+    reserved += _working_memory(model, rows, max(sequences, verify_rows))
+    budget = max(spare - reserved, 0)
     remedy = "free the device, raise gpu_memory_utilization, or lower max_num_batched_tokens and max_num_seqs"
 
     states = 0
     if slot_bytes := sum(math.prod(op.state_shape) * op.stored_dtype.itemsize for op in model.states().values()):
-        snapshots = max(sequences, _LEAST_SNAPSHOTS) * options.enable_prefix_caching
-        room = budget - options.kv_cache_memory_bytes if options.kv_cache_memory_bytes else budget * _STATE_SHARE
-        states = min(max(sequences, verify_rows) + max(snapshots, 1), int(room // slot_bytes))
+        running, room = max(sequences, verify_rows), budget
+        # At least one more: a sequence that starts from a snapshot holds two for a step.
+        wanted = running + (max(sequences, _LEAST_SNAPSHOTS) if options.enable_prefix_caching else 1)
+        if options.kv_cache_memory_bytes:  # which gpu_memory_utilization does not limit
+            room = min(room, platform.spare_memory(1.0) - reserved - options.kv_cache_memory_bytes)
+        states = min(wanted, int(room * _STATE_SHARE // slot_bytes))
         if states < 2:
             states = 2
             if budget < states * slot_bytes:
                 raise OutOfMemoryError(f"too little memory: recurrent state needs {_size(2 * slot_bytes)}: {remedy}")
-        sequences = min(sequences, states - 1)  # one that starts from a snapshot holds two for a step
+        if (fewer := max(sequences * states // wanted, 1)) < sequences:
+            logger.warning("Lowering max_num_seqs from %d to %d to fit the recurrent states' memory.", sequences, fewer)
+        sequences, verify_rows = fewer, min(verify_rows, max(running * states // wanted, 2))
         budget -= states * slot_bytes
     if options.kv_cache_memory_bytes:
         budget, remedy = options.kv_cache_memory_bytes, "raise kv_cache_memory_bytes"
