@@ -90,6 +90,9 @@ def test_colours():
         (encoded(PHOTO.convert("L")), grey[..., None], 0),
         (encoded(Image.fromarray(grey > 127)), 255 * (grey[..., None] > 127), 0),
         (encoded(deep), grey[..., None], 0),
+        (encoded(Image.fromarray(grey.astype(np.uint16))), 0, 0),
+        (Image.fromarray(grey.astype(np.int32) * 257), grey[..., None], 0),
+        (Image.fromarray(grey.astype(np.int32)), grey[..., None], 0),
         (encoded(PHOTO.convert("CMYK"), "JPEG", quality=98), PIXELS, 6),
         (encoded(PHOTO, "JPEG", quality=98, subsampling=0, progressive=True), PIXELS, 6),
     ):

@@ -55,10 +55,11 @@ def decode(image: Image.Image) -> Image.Image:
         turn = None
         with suppress(Exception):  # damaged tags do not spoil the pixels
             turn = _UPRIGHTING.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-        if image.mode.startswith("I"):  # 16 bits, which `convert` would clip
+        if image.mode.startswith("I"):  # `convert` would clip 16 bits
             values = np.asarray(image).clip(0, 65535)
             clear = values == image.info.get("transparency", -1)
-            image = Image.fromarray(np.where(clear, 255, values >> 8).astype(np.uint8))
+            is_deep = image.mode.startswith("I;16") or values.max() > 255  # plain I does not state its range
+            image = Image.fromarray(np.where(clear, 255, values >> 8 if is_deep else values).astype(np.uint8))
         elif image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         if image.mode != "RGB":
