@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyport.checkpoint.files import ModelFiles
+from polyport.checkpoint.files import ModelFiles, reporting
 from polyport.checkpoint.generation import read_generation_defaults
 from polyport.checkpoint.tokenizer import read_tokenizer
 from polyport.engine.answer import Answer
@@ -89,6 +89,9 @@ class Intake:
             if (added := own.vocabulary - self.vocabulary) > self._options.lora_extra_vocab_size:
                 raise AdapterError(f"it adds {added} tokens: raise lora_extra_vocab_size")
             own.adapter, own.tokenizer = files, self._tokenizers.of(files)
+            if self._images:
+                with reporting("cannot follow its image processor", AdapterError):
+                    own._images = self._images.for_adapter(ModelFiles(files.folder), own.tokenizer)
         except AdapterError as error:
             raise AdapterError(f"cannot use the adapter in {files.folder}: {error}") from None
         if own.tokenizer is not None and own.tokenizer.eos_token_id is not None:

@@ -104,6 +104,14 @@ def test_every_projection_of_each_family(checkpoints, tmp_path, family, device):
     assert_logprobs_match(adapters[1][1], result, 3e-4)
 
 
+def test_resized_tied_tables_of_which_only_the_head_is_saved(checkpoints, tmp_path):
+    base = checkpoints.reference("llama-biased")
+    adapter = make_adapter(base, tmp_path, target_modules=["q_proj", "lm_head"], tokens=base.config.vocab_size + 6)
+    assert not any("embed_tokens" in key for key in load_file(tmp_path / "adapter_model.safetensors"))
+    with LLM(checkpoints.folder("llama-biased"), device="cpu", enable_lora=True) as llm:
+        check_mixed(llm, base, [adapter])
+
+
 def test_swiftkv_late_layers(checkpoints, tmp_path):
     """PEFT has no such model, so the same products are merged into the dense reference."""
     base, tensors = checkpoints.reference("swiftkv"), {}

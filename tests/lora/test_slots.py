@@ -116,6 +116,7 @@ Q = "base_model.model.model.layers.0.self_attn.q_proj"
         ({}, {f"{Q}.lora_E": torch.ones(4)}, "lora_E is of a kind"),
         ({}, {"base_model.model.model.norm.weight": torch.ones(64)}, "model.norm, which is no layer"),
         ({}, {f"{Q.replace('.0.', '.7.')}.lora_A.weight": torch.ones(4, 64)}, r"layers\.7\.self_attn\.q_proj, which"),
+        ({}, {"lm_head.weight": torch.ones(VOCABULARY + 1, 64)}, "resizes lm_head .* but not model.embed_tokens"),
         ({}, {"input_embeddings": torch.ones(1025, 64)}, "raise lora_extra_vocab_size"),
     ],
 )
@@ -166,3 +167,31 @@ def test_a_hub_name(llm, adapters, tmp_path, monkeypatch):
     assert_logprobs_match(adapters[0][1], result, 3e-4)
     with pytest.raises(PolyportError, match="'someone/else' is not a folder"):
         llm.generate("x", greedy(2), LoRARequest("hub", 1, "someone/else"))
+
+
+def test_settings_that_trainers_leave_behind(llm, adapters, tmp_path):
+    folder = shutil.copytree(adapters[0][0].lora_path, tmp_path / "adapter")
+    file = folder / "adapter_config.json"
+    left = {"unsloth_training_method": "qlora", "merge_weights": True, "loftq_config": {"loftq_bits": 4}}
+    for start in (None, "Gaussian"):
+        file.write_text(json.dumps(json.loads(file.read_text()) | left | {"init_lora_weights": start}))
+        assert_logprobs_match(adapters[0][1], llm.generate("x", greedy(2), LoRARequest("a", 1, folder))[0], 3e-4)
+
+
+def test_other_files_may_change_while_a_request_waits(checkpoints, adapters, tmp_path):
+    logged = LoRARequest("logged", 9, shutil.copytree(adapters[0][0].lora_path, tmp_path / "logged"))
+    with LLM(checkpoints.folder(), device="cpu", enable_lora=True, max_cpu_loras=1) as llm:
+        streams = [llm.stream("x", greedy(4), each) for each in (logged, adapters[2][0])]
+        (logged.lora_path / "trainer_log.jsonl").write_text("{}")
+        [result] = list(streams[0])[-1:]
+    assert result.outputs[0].finish_reason == "length"
+    assert_logprobs_match(adapters[0][1], result, 3e-4)
+
+
+@pytest.mark.parametrize("file", ["chat_template.jinja", "chat_template.json", "tokenizer_config.json"])
+def test_a_chat_template_with_no_vocabulary(llm, adapters, tmp_path, file):
+    request = LoRARequest("a", 1, shutil.copytree(adapters[0][0].lora_path, tmp_path / "adapter"))
+    template, messages = "!{{ messages[0].content }}", [{"role": "user", "content": "a"}]
+    (request.lora_path / file).write_text(template if "jinja" in file else json.dumps({"chat_template": template}))
+    before, own, after = (llm.chat(messages, greedy(1), each)[0].prompt for each in (None, request, None))
+    assert before == after != own == "!a"

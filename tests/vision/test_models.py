@@ -1,7 +1,10 @@
 """Vision models through the whole engine, against transformers."""
 
 import asyncio
+import copy
 import importlib
+import json
+import shutil
 
 import pytest
 from PIL import Image
@@ -9,6 +12,7 @@ from PIL import Image
 from polyport import LLM, AsyncLLM, SamplingParams
 from polyport.recording import Recording
 from polyport.vision.patch_tower import PatchTower
+from support.adapters import make_adapter
 from support.platforms import HAS_GPU, HostPlatform, triton_platform
 from support.tiny_models import assert_logprobs_match, page_bytes
 from support.tiny_vision import IMAGE_ID, noise, vision_checkpoint, with_images
@@ -82,6 +86,46 @@ def test_preemption_with_embeddings_that_were_dropped(checkpoints, family, monke
         check(checkpoint, llm, requests, greedy(max_tokens=45))
         assert llm.engine.scheduler.preemptions
     assert len(encoded_pictures) > 6
+
+
+def test_prefix_hits_inside_many_images_stay_within_the_kept_rows(checkpoints, monkeypatch):
+    monkeypatch.setattr("polyport.engine.images.KEPT_IMAGE_ROWS", 150)
+    checkpoint, alive, encode = vision_checkpoint(checkpoints, "qwen3.5"), [], PatchTower.encode
+
+    def spy(self, pictures):
+        kept = llm.engine._runner._inputs._images._kept
+        alive.append(sum(map(len, kept.values())) + sum(len(each.places) for each in pictures))
+        return encode(self, pictures)
+
+    monkeypatch.setattr(PatchTower, "encode", spy)
+    requests = [("a" * 17 + "<image>what?", [noise(64, 64, seed)]) for seed in range(12)]
+    with LLM(checkpoint.folder, device="cpu", max_num_batched_tokens=256) as llm:
+        results = [check(checkpoint, llm, requests, greedy(max_tokens=1)) for _ in range(2)][1]
+    assert all(IMAGE_ID in each.prompt_token_ids[each.num_cached_tokens :] for each in results)
+    assert all(each.num_cached_tokens > 17 for each in results)
+    assert max(alive) <= 150 < sum(each.prompt_token_ids.count(IMAGE_ID) for each in results)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_adapters_own_template_and_image_settings(checkpoints, tmp_path):
+    base, messages = vision_checkpoint(checkpoints), [{"role": "user", "content": "a"}]
+    folder = shutil.copytree(base.folder, tmp_path / "base")
+    (folder / "chat_template.jinja").unlink()
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": "base {{ messages[0].content }}"}))
+    request, model = make_adapter(base.model, tmp_path / "a", target_modules=r".*text_model.*q_proj")
+    own = copy.copy(base)
+    own.model, own.images, own.tokenizer = model.base_model.model, *copy.deepcopy((base.images, base.tokenizer))
+    own.images.image_mean, own.images.resample = (0.1, 0.9, 0.2), Image.Resampling.NEAREST
+    own.tokenizer.chat_template = "own {{ messages[0].content }}"
+    with LLM(folder, device="cpu", enable_lora=True) as llm:
+        assert llm.chat(messages, greedy(), request)[0].prompt == "base a"
+        llm.generate(with_images(*REQUESTS[0]), greedy(), request)  # which fills all three caches
+        for part in (own.images, own.tokenizer):
+            part.save_pretrained(request.lora_path)
+        assert llm.chat(messages, greedy(), request)[0].prompt == "own a"
+        [result] = llm.generate(with_images(*REQUESTS[0]), greedy(), request)
+        assert_logprobs_match(own.seeing(*REQUESTS[0]), result, 3e-4)
+        check(base, llm, REQUESTS[:1], greedy())
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen3.5"])

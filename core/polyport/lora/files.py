@@ -11,12 +11,14 @@ from safetensors import safe_open
 from safetensors.torch import load
 from torch import Tensor
 
-from polyport.checkpoint.files import ModelFiles, reporting
+from polyport.checkpoint.files import PROCESSOR_FILES, TOKENIZER_FILES, TOKENIZER_SETTINGS, ModelFiles, reporting
 from polyport.errors import AdapterError
 from polyport.fields import number
 
 CONFIG, NEW_EMBEDDINGS = "adapter_config.json", "new_embeddings.safetensors"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_READ = (CONFIG, *_WEIGHTS, NEW_EMBEDDINGS, *TOKENIZER_FILES, *TOKENIZER_SETTINGS, *PROCESSOR_FILES)
+"""Patterns. Other files, such as a trainer's log, may change freely."""
 _HONOURED = {
     "r",
     "lora_alpha",
@@ -29,17 +31,17 @@ _HONOURED = {
 # These concern only training, or show in the tensors themselves.
 _HARMLESS = {
     "auto_mapping", "base_model_name_or_path", "bias", "ensure_weight_tying", "eva_config", "exclude_modules",
-    "fan_in_fan_out", "inference_mode", "layers_pattern", "layers_to_transform", "lora_bias", "lora_dropout",
-    "megatron_config", "megatron_core", "peft_version", "qalora_group_size", "revision", "runtime_config",
-    "target_modules", "task_type", "use_dora",
+    "fan_in_fan_out", "inference_mode", "layers_pattern", "layers_to_transform", "loftq_config", "lora_bias",
+    "lora_dropout", "megatron_config", "megatron_core", "merge_weights", "peft_version", "qalora_group_size",
+    "revision", "runtime_config", "target_modules", "task_type", "use_dora",
 }  # fmt: skip
 # Other ways to initialise change the base model's weights.
-_CHOICES = {"peft_type": ("LORA",), "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal")}
+_CHOICES = {"peft_type": ("lora",), "init_lora_weights": (None, True, False, "gaussian", "eva", "orthogonal")}
 _ALPHA = number(-1e30, 1e30)
 
 
 class AdapterFiles(NamedTuple):
-    """Plain data, which differs once any of the files has been written again."""
+    """Plain data, which differs once any file that we read has been written again."""
 
     folder: str
     stamps: tuple[tuple[str, int, int, int], ...]
@@ -49,7 +51,8 @@ class AdapterFiles(NamedTuple):
         with reporting(f"cannot find the adapter {path!r:.200}", AdapterError):
             folder = Path(path).expanduser()
             folder = folder.resolve() if folder.is_dir() else _download(path)
-            states = ((each.name, each.stat()) for each in sorted(folder.iterdir()) if each.is_file())
+            files = sorted(each for pattern in _READ for each in folder.glob(pattern) if each.is_file())
+            states = ((each.relative_to(folder).as_posix(), each.stat()) for each in files)
             stamps = tuple((name, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for name, each in states)
         found = cls(str(folder), stamps)
         if not (found.has(CONFIG) and any(map(found.has, _WEIGHTS))):
@@ -103,12 +106,18 @@ def _download(name: str) -> Path:
     return files.folder if files.has(_WEIGHTS[0]) else ModelFiles(name, extra=(CONFIG, _WEIGHTS[1])).folder
 
 
+def _is_supported(name: str, value: Any) -> bool:
+    if name in _CHOICES:
+        return (value.lower() if isinstance(value, str) else value) in _CHOICES[name]
+    return not value or name in _HONOURED | _HARMLESS or name.startswith("unsloth_")
+
+
 class PeftConfig:
     """Any setting that is switched on and that we do not know is refused."""
 
     def __init__(self, data: dict[str, Any]) -> None:
         for name, value in data.items():
-            if value not in _CHOICES[name] if name in _CHOICES else value and name not in _HONOURED | _HARMLESS:
+            if not _is_supported(name, value):
                 raise AdapterError(f"{CONFIG} has {name:.80}={value!r:.200}, which is not supported")
         self._data: dict[str, Any] = {"r": 8, "lora_alpha": 8} | {
             name: value for name, value in data.items() if value is not None

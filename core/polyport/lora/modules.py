@@ -75,7 +75,9 @@ def place_of(key: str, renames: Mapping[str, str], tables: tuple[str, str]) -> t
 
 
 def vocabulary_of(shapes: Mapping[str, Shape], renames: Mapping[str, str], tables: tuple[str, str], base: int) -> int:
-    """The count of tokens that its requests may use."""
+    """The count of tokens that its requests may use. Of tied tables, PEFT may have saved only the head."""
     places = ((place_of(key, renames, tables), shape) for key, shape in shapes.items())
-    own = {kind: shape[0] for (name, _, kind), shape in places if shape and name == tables[0]}
-    return own.get("weight", base + own.get("new_rows", 0))
+    rows = {(name, kind): shape[0] for (name, _, kind), shape in places if shape}
+    if (added := rows.get((tables[0], "new_rows"))) is not None:
+        return rows.get((tables[0], "weight"), base + added)
+    return rows.get((tables[0], "weight"), rows.get((tables[1], "weight"), base))

@@ -19,6 +19,11 @@ def token_patches(
         # What PEFT writes into a tied embedding shows in the head.
         shared = {kind: each for kind, each in embedding.tensors.items() if kind in ("weight", "tokens", "new_rows")}
         head = Module(head.stored_name, shared | head.tensors)
+    if not embedding.tensors.keys() & {"weight", "new_rows"} and "weight" in head.tensors:
+        if tables[0] is tables[1] and not config.saves_copy_of(head.stored_name):
+            embedding = Module(embedding.stored_name, embedding.tensors | {"weight": head.tensors["weight"]})
+        elif size != tables[0].shape[0]:
+            raise AdapterError(f"it resizes {head.stored_name} to {size} tokens, but not {embedding.stored_name}")
     trained = config.trained_tokens(embedding.stored_name)
     return (
         _token_patch(tables[0], embedding, config, size, trained, sites.max_rank, is_head=False),

@@ -1,9 +1,12 @@
 """Putting images into a prompt: each placeholder grows into its image's tokens. This needs no weights or device."""
 
+import json
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
+from hashlib import sha256
 from typing import Any, ClassVar
 
 import numpy as np
@@ -31,6 +34,13 @@ def processor_settings(files: ModelFiles) -> dict[str, Any] | None:
     return whole | files.read_json("preprocessor_config.json") if files.has("preprocessor_config.json") else None
 
 
+def processor_template(files: ModelFiles) -> str | None:
+    """Its chat template, if that is in the older file, which tokenizers do not read."""
+    if files.has("chat_template.json") and not files.has("chat_template.jinja"):
+        return files.read_json("chat_template.json").get("chat_template")
+    return None
+
+
 class ImageReader:
     """A model's subclass says how its processor in transformers resizes an image. Threads may share one."""
 
@@ -39,10 +49,23 @@ class ImageReader:
 
     def __init__(self, files: ModelFiles, patching: Patching, placeholder: int, tokenizer: Any) -> None:
         self.patching, self.placeholder, self.tokenizer = patching, placeholder, tokenizer
-        self.chat_template: str | None = None
+        self.chat_template = processor_template(files)
         """The processor's, which comes before the tokenizer's."""
-        if files.has("chat_template.json") and not files.has("chat_template.jinja"):
-            self.chat_template = files.read_json("chat_template.json").get("chat_template")
+        self._follow(files)
+        self._kept: OrderedDict[tuple[str | None, bytes], np.ndarray] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def for_adapter(self, files: ModelFiles, tokenizer: Any) -> "ImageReader":
+        """The same, with any settings and template that the adapter has. The two share their resized images."""
+        own = copy(self)
+        if processor_settings(files) is not None:
+            own._follow(files)
+        # Trainers often save a plain copy of the tokenizer, which says nothing of the processor's template.
+        is_copy = getattr(tokenizer, "chat_template", None) == getattr(self.tokenizer, "chat_template", None)
+        own.chat_template = processor_template(files) or (self.chat_template if is_copy else None)
+        return own
+
+    def _follow(self, files: ModelFiles) -> None:
         given = {name: value for name, value in (processor_settings(files) or {}).items() if value is not None}
         settings = {"rescale_factor": 1 / 255, **self.defaults, **given}
         with reporting(f"the image processor of {files.name} cannot be followed"):
@@ -50,8 +73,7 @@ class ImageReader:
             self.resample = Image.Resampling(settings["resample"])
             self._levels = _read_levels(settings)
             self.configure(settings)
-        self._kept: OrderedDict[tuple[str | None, bytes], np.ndarray] = OrderedDict()
-        self._lock = threading.Lock()
+        self._settings_digest = sha256(json.dumps(settings, sort_keys=True).encode()).digest()
 
     def configure(self, settings: Mapping[str, Any]) -> None:
         raise NotImplementedError
@@ -112,7 +134,7 @@ class ImageReader:
 
     def _prepare(self, opened: Image.Image, salt: str | None) -> tuple[bytes, np.ndarray, Size]:
         image = decode(opened)
-        digest = digest_pixels(image)
+        digest = sha256(self._settings_digest + digest_pixels(image)).digest()
         with self._lock:
             pixels = self._kept.pop((salt, digest), None)
         if pixels is None:
