@@ -1,6 +1,7 @@
 """Starting a second Python process. Not with multiprocessing, which would run the user's script again."""
 
 import os
+import signal
 import subprocess
 import sys
 
@@ -15,3 +16,7 @@ def start_python(module: str, function: str, *descriptors: int) -> subprocess.Po
         pass_fds=descriptors,
         start_new_session=True,  # Ctrl-C must not look like a crash
     )
+
+
+def describe_exit(code: int) -> str:
+    return str(signal.strsignal(-code)) if code < 0 else f"exit status {code}"

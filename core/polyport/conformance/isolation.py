@@ -17,7 +17,7 @@ from polyport.conformance.trial import trial
 from polyport.errors import OptionError
 from polyport.platform import Platform
 from polyport.registry.kernel import Candidate
-from polyport.subprocesses import start_python
+from polyport.subprocesses import describe_exit, start_python
 
 _TIMEOUT_VARIABLE = "POLYPORT_PROBE_TIMEOUT"
 _DEFAULT_TIMEOUT = 600
@@ -43,7 +43,7 @@ class Trials:
 
     def __init__(self, platform: Platform) -> None:
         self._platform = platform
-        self._worker: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._worker: tuple[subprocess.Popen[bytes], Connection, Connection] | None = None
 
     def run(self, candidate: Candidate, extents: Sequence[Extent]) -> Verdict:
         isolated = self._platform.isolates_probes and os.name == "posix"
@@ -57,18 +57,17 @@ class Trials:
             request = pickle.dumps((type(platform), platform.index, candidate, extents))
         except (pickle.PicklingError, AttributeError):
             return None
-        process, connection = self._worker = self._worker or _start()
+        process, requests, answers = self._worker = self._worker or _start()
         try:
-            connection.send_bytes(request)
-            if not connection.recv():  # the clock starts once its imports are done
+            requests.send_bytes(request)
+            if not answers.recv():  # the clock starts once its imports are done
                 return None
-            answered = connection.poll(timeout)
-            verdict = connection.recv() if answered else Verdict(f"it hung for {timeout} s")
+            answered = answers.poll(timeout)
+            verdict = answers.recv() if answered else Verdict(f"it hung for {timeout} s")
         except (EOFError, ConnectionError):
             answered, code = False, process.wait()
-            cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
             verdict = Verdict(
-                f"it crashed its process ({cause})", lasting=-code not in (signal.SIGKILL, signal.SIGTERM)
+                f"it crashed its process ({describe_exit(code)})", lasting=-code not in (signal.SIGKILL, signal.SIGTERM)
             )
         if not (answered and verdict.lasting):
             self.close()
@@ -76,11 +75,12 @@ class Trials:
 
     def close(self) -> None:
         if self._worker:
-            (process, connection), self._worker = self._worker, None
+            (process, requests, answers), self._worker = self._worker, None
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)  # with any compiler that it started
             process.wait()
-            connection.close()
+            requests.close()
+            answers.close()
 
     def __enter__(self) -> Self:
         return self
@@ -96,22 +96,22 @@ def _timeout() -> int:
     return int(text)
 
 
-def _start() -> tuple[subprocess.Popen[bytes], Connection]:
-    ours, theirs = Pipe()
-    with theirs:
-        return start_python(__name__, "serve", theirs.fileno()), ours
+def _start() -> tuple[subprocess.Popen[bytes], Connection, Connection]:
+    (inward, requests), (answers, outward) = Pipe(duplex=False), Pipe(duplex=False)  # a duplex one is a socket
+    with inward, outward:
+        return start_python(__name__, "serve", inward.fileno(), outward.fileno()), requests, answers
 
 
-def serve(descriptor: int) -> None:
-    connection, platform = Connection(descriptor), None
+def serve(inward: int, outward: int) -> None:
+    requests, answers, platform = Connection(inward), Connection(outward), None
     with suppress(EOFError, ConnectionError):
         while True:
-            request = connection.recv_bytes()
+            request = requests.recv_bytes()
             try:
                 kind, index, candidate, extents = pickle.loads(request)
                 platform = platform or kind(index)
             except Exception:
-                connection.send(False)
+                answers.send(False)
             else:
-                connection.send(True)
-                connection.send(judge(candidate, platform, extents))
+                answers.send(True)
+                answers.send(judge(candidate, platform, extents))

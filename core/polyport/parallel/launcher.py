@@ -1,7 +1,6 @@
 """Starting the other ranks. On one machine they are child processes, which find each other through a folder."""
 
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple
 from torch import distributed
 
 from polyport.parallel.messages import encode
-from polyport.subprocesses import start_python
+from polyport.subprocesses import describe_exit, start_python
 
 _INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME", "MCCL_SOCKET_IFNAME")
 
@@ -74,6 +73,7 @@ class LocalLauncher(Launcher):
             inward, outward = Pipe(duplex=False)
             with inward:
                 self.workers[rank] = start_python("polyport.parallel.child", "main", inward.fileno())
+            outward.send_bytes(os.fsencode(self._folder.name))
             outward.send_bytes(encode(Assignment(model, options, rank, device, len(devices), path)))
             self._pipes.append(outward)
 
@@ -82,7 +82,7 @@ class LocalLauncher(Launcher):
         if not ended:
             return None
         rank, code = min(ended.items(), key=lambda each: each[1])  # a signal is likelier to be the first cause
-        return f"the worker of rank {rank} has ended ({signal.strsignal(-code) if code < 0 else f'exit status {code}'})"
+        return f"the worker of rank {rank} has ended ({describe_exit(code)})"
 
     def close(self, patience: float = 0) -> None:
         deadline = time.monotonic() + patience

@@ -4,7 +4,7 @@ import gc
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -23,6 +23,7 @@ class Leader(Engine):
     def __init__(self, world: World, launcher: Launcher, step_seconds: float, *arguments: Any) -> None:
         self.world, self.launcher, self._step_seconds = world, launcher, step_seconds
         self.failure: str | None = None
+        self.on_failure: Callable[[str], object] = lambda _: None
         self._step_began: float | None = None
         self._closed = threading.Event()
         super().__init__(*arguments)
@@ -66,6 +67,7 @@ class Leader(Engine):
             self.failure = cause
             self.launcher.close()
             self.world.abort()
+            self.on_failure(cause)
 
     def close(self) -> None:
         if self._closed.is_set():

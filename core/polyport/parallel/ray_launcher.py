@@ -1,6 +1,7 @@
 """Workers as actors of a cluster that was made with `ray start`. The user's process is rank 0, on one of its nodes."""
 
 import logging
+import socket
 from collections import Counter
 from typing import Any
 
@@ -25,6 +26,13 @@ class _Actor:
         from polyport.parallel.start import work
 
         return work(assignment)
+
+
+def _serve_store(host: str) -> distributed.TCPStore:
+    """On that address only. Left to itself, a store listens on every interface."""
+    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    port = listener.getsockname()[1]
+    return distributed.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
 class RayLauncher(Launcher):
@@ -58,7 +66,7 @@ class RayLauncher(Launcher):
                 places += self._places(self._actors[len(places) :], resource)
         places[1:] = sorted(places[1:], key=lambda each: (each[0] != here, each[0]))  # neighbours talk the most
         nodes, host = Counter(node for node, *_ in places), ray.util.get_node_ip_address()
-        self.store = store = distributed.TCPStore(host, 0, is_master=True, wait_for_workers=False)
+        self.store = store = _serve_store(host)
         devices = [f"{platform.name}:{ids[0]}" if ids else platform.name for _, ids, _ in places]
         self.device, self.neighbours = devices[0], nodes[here]
         self._work = {

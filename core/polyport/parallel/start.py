@@ -50,7 +50,8 @@ def start_parallel(files: ModelFiles, platform: Platform, options: EngineOptions
     launcher, rank, neighbours = Launcher(), 0, size
     model = str(files.folder.resolve()) if backend in (None, "mp") or not files.on_hub else files.name
     plain = vars(options) | {"revision": files.folder.name if model == files.name and files.on_hub else None}
-    with ExitStack() as undo, on_loopback() if backend in (None, "mp") else nullcontext():
+    is_local = os.environ.get("LOCAL_WORLD_SIZE") == str(size) if options.is_under_torchrun else backend != "ray"
+    with ExitStack() as undo, on_loopback() if is_local else nullcontext():
         if backend == "ray":
             launcher = _ray().RayLauncher(model, plain, platform, size)
             device, neighbours = launcher.device, launcher.neighbours
@@ -109,6 +110,7 @@ def _work(files: ModelFiles, platform: Platform, options: EngineOptions, rank: i
                 runner.lora.store.close()
             world.close()
     except (RuntimeError, PolyportError) as error:
+        time.sleep(0.2)  # if the cause is that its parent has ended, it ends meanwhile, quietly
         logger.error("The worker of rank %d is ending: %s", rank, error)
         return False
     return True

@@ -1,9 +1,10 @@
-"""Messages between our own two processes, one way over an inherited socket."""
+"""Messages between our own two processes, one way over an inherited pipe."""
 
+import os
 import pickle
-import socket
-from contextlib import suppress
-from typing import Any, NamedTuple
+import selectors
+from io import FileIO
+from typing import Any, Literal, NamedTuple
 
 from polyport.errors import PolyportError
 from polyport.results import TokenLogprobs
@@ -13,8 +14,9 @@ _READ_SIZE = 2**16
 
 
 class Channel:
-    def __init__(self, end: socket.socket) -> None:
-        self.end = end
+    def __init__(self, descriptor: int, mode: Literal["r", "w"]) -> None:
+        os.set_blocking(descriptor, mode == "r")
+        self.end = FileIO(descriptor, mode)
         self._unread, self._unsent = bytearray(), bytearray()
 
     def queue(self, message: Any) -> None:
@@ -23,20 +25,21 @@ class Channel:
         self._unsent += data
 
     def drain(self) -> None:
-        """Wait until the socket has taken all that is queued."""
-        while self._unsent:
-            del self._unsent[: self.end.send(self._unsent)]
+        """Wait until the pipe has taken all that is queued."""
+        while not self.flush():
+            with selectors.DefaultSelector() as selector:
+                selector.register(self.end, selectors.EVENT_WRITE)
+                selector.select()
 
     def flush(self) -> bool:
-        """Send what the socket takes without waiting. Returns whether that was all."""
+        """Send what the pipe takes without waiting. Returns whether that was all."""
         if self._unsent:
-            with suppress(BlockingIOError):
-                del self._unsent[: self.end.send(self._unsent, socket.MSG_DONTWAIT)]
+            del self._unsent[: self.end.write(self._unsent) or 0]
         return not self._unsent
 
     def receive(self) -> list[Any]:
         """The messages that one read completes. Raises EOFError once the other process has gone."""
-        if not (data := self.end.recv(_READ_SIZE)):
+        if not (data := self.end.read(_READ_SIZE)):
             raise EOFError
         unread, messages = self._unread, []
         unread += data

@@ -3,27 +3,28 @@
 import asyncio
 import os
 import signal
-import socket
 import subprocess
 from collections.abc import Callable
 from contextlib import suppress
+from io import FileIO
 from itertools import count
 from typing import Any
 
 from polyport.errors import EngineError, PolyportError
 from polyport.remote.channel import Channel, Failed, Progress, Ready
 from polyport.remote.job import Job
-from polyport.subprocesses import start_python
+from polyport.subprocesses import describe_exit, start_python
 
 _SECONDS_TO_EXIT = 10
 
 
 class EngineClient:
     def __init__(self, model: str, options: dict[str, Any]) -> None:
-        (orders, inward), (reports, outward) = socket.socketpair(), socket.socketpair()
-        with inward, outward:
-            self.process = start_python("polyport.remote.process", "main", inward.fileno(), outward.fileno())
-        self._orders, self._reports = Channel(orders), Channel(reports)
+        (inward, orders), (reports, outward) = os.pipe(), os.pipe()
+        self._orders, self._reports = Channel(orders, "w"), Channel(reports, "r")
+        with FileIO(inward), FileIO(outward, "w"):
+            self.process = start_python("polyport.remote.process", "main", inward, outward)
+        self._last_words = "the engine's process has died"
         self._is_backed_up = False
         self._loop: asyncio.AbstractEventLoop | None = None
         self._jobs: dict[int, Job] = {}
@@ -39,7 +40,7 @@ class EngineClient:
         try:
             while not messages:
                 messages = self._reports.receive()
-        except (EOFError, ConnectionError):
+        except EOFError:
             raise EngineError(f"the engine's process ended while it started ({self.close()})") from None
         if isinstance(ready := messages[0], Exception):
             raise ready
@@ -75,16 +76,17 @@ class EngineClient:
     def close(self) -> str:
         """Returns how the process ended."""
         self._fail(EngineError("this AsyncLLM has been closed"))
-        with suppress(OSError):
-            self._orders.end.shutdown(socket.SHUT_RDWR)  # which ends the process
+        if not self._orders.end.closed:
+            with self._orders.end, suppress(ConnectionError):
+                self._orders.queue(None)  # closing is not enough if the user's script has forked
+                self._orders.flush()
         try:
             code = self.process.wait(_SECONDS_TO_EXIT)
         except subprocess.TimeoutExpired:
             os.killpg(self.process.pid, signal.SIGKILL)
             code = self.process.wait()
-        self._orders.end.close()
         self._reports.end.close()
-        return str(signal.strsignal(-code)) if code < 0 else f"exit status {code}"
+        return describe_exit(code)
 
     def _order(self, *order: Any) -> None:
         if not self.failure:
@@ -92,7 +94,7 @@ class EngineClient:
             self._flush()
 
     def _flush(self) -> None:
-        """Images can fill the socket. The loop then sends the rest as it drains."""
+        """Images can fill the pipe. The loop then sends the rest as it drains."""
         is_backed_up = False
         with suppress(ConnectionError):  # the reader will report it
             is_backed_up = not self._orders.flush()
@@ -106,10 +108,8 @@ class EngineClient:
     def _receive(self) -> None:
         try:
             messages = self._reports.receive()
-        except BlockingIOError:
-            return
-        except (EOFError, ConnectionError):
-            self._fail(EngineError("the engine's process has died"))
+        except EOFError:
+            self._fail(EngineError(self._last_words))
             self.on_failure()
             return
         for message in messages:
@@ -117,6 +117,8 @@ class EngineClient:
                 self._progress(message)
             elif isinstance(message, Failed) and (job := self._jobs.pop(message.job, None)):
                 job.end(message.error)
+            elif isinstance(message, EngineError):
+                self._last_words += f": {message}"
 
     def _progress(self, progress: Progress) -> None:
         self.statistics = progress.statistics

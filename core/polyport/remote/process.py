@@ -3,20 +3,19 @@
 import gc
 import os
 import signal
-import socket
 import threading
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
-from polyport.errors import PolyportError
+from polyport.errors import EngineError, PolyportError
 from polyport.remote.channel import Channel
 
 
 def main(inward: int, outward: int) -> None:
     # A service manager signals every process, and the parent still has requests to finish.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    orders, reports = (Channel(socket.socket(fileno=each)) for each in (inward, outward))
+    orders, reports = Channel(inward, "r"), Channel(outward, "w")
     inbox: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=_listen, args=(orders, inbox), daemon=True).start()
 
@@ -32,14 +31,21 @@ def main(inward: int, outward: int) -> None:
             reports.drain()
             return
         gc.freeze()  # a full collection over torch's objects would hold up a step
-        worker.run()
+        try:
+            worker.run()
+        except EngineError as error:
+            reports.queue(error)
+            reports.drain()
+            os._exit(1)
 
 
 def _listen(orders: Channel, inbox: SimpleQueue[Any]) -> None:
     try:
-        with suppress(EOFError, ConnectionError):
+        with suppress(EOFError):
             while True:
                 for order in orders.receive():
+                    if order is None:
+                        return
                     inbox.put(order)
     finally:
         os._exit(0)

@@ -9,9 +9,10 @@ from queue import SimpleQueue
 from typing import Any
 
 from polyport.engine.answer import Answer
-from polyport.errors import OutOfMemoryError, PolyportError, RequestError
+from polyport.errors import EngineError, OutOfMemoryError, PolyportError, RequestError
 from polyport.intake import Request
 from polyport.llm import LLM
+from polyport.parallel.leader import Leader
 from polyport.registry.report import report
 from polyport.remote.channel import Channel, Details, Failed, Progress, Ready, Update
 from polyport.sampling_params import SamplingParams
@@ -36,6 +37,8 @@ class Worker:
         self._places: dict[Answer, tuple[int, int]] = {}
         self._unreported: dict[Answer, None] = {}
         self._due, self._interval = 0.0, _REPORT_INTERVAL if llm.platform.is_accelerator else _SHARED_CORES_INTERVAL
+        if isinstance(self._engine, Leader):
+            self._engine.on_failure = lambda cause: inbox.put(("give_up", cause))
         self._warm_up()
 
     def run(self) -> None:
@@ -88,6 +91,10 @@ class Worker:
     def fail(self, job: int, error: PolyportError) -> None:
         self.abort(job)
         self._reports.queue(Failed(job, error))
+
+    def give_up(self, cause: str) -> None:
+        """A worker may die while there is nothing to run."""
+        raise EngineError(cause)
 
     def _obey(self, order: str, *arguments: Any) -> None:
         getattr(self, order)(*arguments)
