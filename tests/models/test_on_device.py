@@ -1,8 +1,11 @@
 """Tiny models on whatever `--device` names: every family by its defaults, and Llama with each of its backends."""
 
 import pytest
+import torch
 
+from polyport.group import Group
 from polyport.options import dtype_name
+from polyport.parallel.launcher import on_loopback
 from polyport.registry.discovery import find_backends, open_platform
 from support.vendor_checks import VISION_FAMILIES, WIDE_FAMILIES, assert_drafts_match, assert_llama_matches, assert_sees
 
@@ -41,3 +44,32 @@ def test_vision(checkpoints, device, family):
 
 def test_delta_net_with_drafts(checkpoints, device):
     assert_drafts_match(checkpoints, device, "qwen3.5-128", best_dtype(device), **SMALL_CACHE)
+
+
+@pytest.mark.parametrize("family", ["llama-128", "qwen3.5-128"])
+def test_one_rank_through_the_collective_backend(checkpoints, device, family):
+    options = {"family": family, "distributed_executor_backend": "mp", **SMALL_CACHE}
+    assert "AllReduce" in assert_llama_matches(checkpoints, device, dtype=best_dtype(device), **options)
+
+
+def test_collectives_replay_on_new_values(device):
+    platform = open_platform(device)
+    if not platform.records_collectives:
+        pytest.skip("this platform does not record collectives")
+    with platform.active(), on_loopback():
+        group = Group(platform.collective_backend, torch.distributed.HashStore(), "alone", 0, 1, 30)
+        x, y = torch.zeros(2, 8, 64, device=platform.device)
+
+        def talk():
+            y.copy_(group.broadcast(group.all_to_all(group.all_gather(group.reduce_scatter(group.all_reduce(x + 1))))))
+
+        talk()
+        recorder = platform.recorder()
+        recorder.begin()
+        talk()
+        replay = recorder.end()
+        x.normal_()
+        replay(None)
+        assert torch.equal(y, x + 1)
+        del replay
+        group.close()

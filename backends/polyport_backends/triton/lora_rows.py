@@ -42,7 +42,6 @@ class Tiling:
     depth: int
     columns: int
     warps: int
-    prefetch: int = 3
 
 
 @triton.jit
@@ -76,20 +75,6 @@ def _shrink_row(
         if NORM is not None:
             total *= tl.rsqrt(tl.sum(squares) / L.depth + NORM.eps)
         tl.store(SMALL + part * L.max_rank + index, total)
-
-
-@triton.jit
-def _prefetch_entry(
-    entry: tl.tuple, width: tl.tensor, first: tl.tensor, L: tl.constexpr, T: tl.constexpr, EARLY: tl.constexpr
-) -> None:
-    """Behind the product's queue, each trip to memory takes microseconds. This leaves only one."""
-    A, B, rank, _ = entry
-    if T.prefetch & 1:
-        _prefetch_span(A, rank * L.depth, EARLY)
-    if T.prefetch & 2:
-        columns = tl.minimum(first + tl.arange(0, (T.columns + 63) // 64) * 64, width - 1)[None, :]
-        for start in range(0, rank, 16):
-            prefetch(B + tl.minimum(start + tl.arange(0, 16), rank - 1)[:, None] * width + columns, EARLY)
 
 
 @triton.jit
@@ -127,10 +112,8 @@ def _adapt_rows(
         return
     slot, columns = tl.load(SLOTS + row), first + tl.arange(0, T.columns)
     entry, inside = read_entry(POOL, TABLE, slot_stride, slot, part), columns < width
-    _prefetch_entry(entry, width, first, L, T, EARLY)
     if GATE is not None:
         up = read_entry(POOL, TABLE, slot_stride, slot, 1)
-        _prefetch_entry(up, width, first, L, T, EARLY)
     term, gain = _low_rank(X + row * L.depth, entry, width, columns, L, T)
     if GATE is not None:
         up_term, up_gain = _low_rank(X + row * L.depth, up, width, columns, L, T)
