@@ -47,7 +47,7 @@ def test_workers_listen_on_loopback_and_end_with_the_engine(checkpoints, monkeyp
     ("harm", "message"),
     [
         (signal.SIGKILL, r"the worker of rank 1 has ended \(Killed\)"),
-        (signal.SIGSTOP, "has not answered for 4 s, which is distributed_timeout_seconds"),
+        (signal.SIGSTOP, "rank 1 has not answered for 4 s, which is distributed_timeout_seconds"),
     ],
     ids=["killed", "hung"],
 )
@@ -99,8 +99,9 @@ def test_workers_end_and_tidy_up_when_their_parent_is_killed(checkpoints, tmp_pa
     [
         ("sys.modules['numba'] = None", BindingError, r"rank 1 bound .*, where rank 0 bound .*: cpu\."),
         ("os._exit(3)", EngineError, r"the start failed: the worker of rank 1 has ended \(exit status 3\)"),
+        ("os.environ['GLOO_SOCKET_IFNAME'] = 'absent'", EngineError, "the start failed: the worker of rank 1"),
     ],
-    ids=["other-backends", "dead"],
+    ids=["other-backends", "dead", "cannot-connect"],
 )
 def test_a_worker_that_differs_fails_the_start(checkpoints, tmp_path, monkeypatch, sabotage, kind, message):
     (tmp_path / "sitecustomize.py").write_text(f"import os, sys; {sabotage}")

@@ -92,7 +92,10 @@ class Leader(Engine):
 
     def overdue(self, now: float) -> str | None:
         began = self._step_began
-        return "a worker" if began is not None and now - began > self._step_seconds else None
+        if began is None or now - began <= self._step_seconds:
+            return None
+        first, others = self.world.layout.rank, self.world.layout.replica_size - 1
+        return f"one of ranks {first + 1} to {first + others}" if others > 1 else f"rank {first + others}"
 
     def _watch(self) -> None:
         while not self.failure and not self._closed.wait(_WATCH_SECONDS):

@@ -3,7 +3,10 @@
 import logging
 import os
 import sys
+import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from importlib import import_module
@@ -67,8 +70,7 @@ def start_parallel(files: ModelFiles, platform: Platform, options: EngineOptions
         platform.share_machine(neighbours)
         if rank:
             sys.exit(0 if _work(files, platform, options, rank, launcher.store) else 1)
-        _await_workers(launcher, size)
-        world = _connect(platform, options, 0, launcher.store)
+        world = _await_workers(launcher, size, partial(_connect, platform, options, 0, launcher.store))
         undo.callback(world.close)
         undo.callback(launcher.close)  # first, or closing the groups could wait for a worker
         try:
@@ -135,8 +137,24 @@ def _start_rank(
     return bound, (runner, drafter, platform, capacity, options.enable_prefix_caching)
 
 
-def _await_workers(launcher: Launcher, size: int) -> None:
-    while launcher.store.add("ready", 0) < size - 1:
+def _await_workers(launcher: Launcher, size: int, connect: Callable[[], World]) -> World:
+    """Connecting takes a thread, since it waits without end for a worker that has failed to."""
+    world = Future[World]()
+
+    def run() -> None:
+        try:
+            world.set_result(connect())
+        except Exception as error:
+            world.set_exception(EngineError(f"the ranks could not connect: {error}"))
+
+    _wait_until(lambda: launcher.store.add("ready", 0) >= size - 1, launcher)
+    threading.Thread(target=run, name="polyport-connecting", daemon=True).start()
+    _wait_until(world.done, launcher)
+    return world.result()
+
+
+def _wait_until(condition: Callable[[], bool], launcher: Launcher) -> None:
+    while not condition():
         if cause := launcher.failure():
             raise EngineError(f"the start failed: {cause}")
         time.sleep(0.02)
