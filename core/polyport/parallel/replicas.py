@@ -136,7 +136,8 @@ class Replicas(Leader):
         updates, figures = report
         self._statistics[replica] = statistics = Statistics(*figures)
         self._heard[replica] = time.monotonic()
-        if not statistics.running + statistics.waiting:
+        # An idle replica may have sent this before our latest orders reached it.
+        if not statistics.running + statistics.waiting and all(own != replica for own, _ in self._places.values()):
             del self._heard[replica]
         for number, tokens, logprobs, scores, cached, drafts, accepted, error in updates:
             if (answer := self._away.get(number)) is None:
