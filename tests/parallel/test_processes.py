@@ -61,7 +61,7 @@ def test_a_lost_worker_fails_requests_and_leaves_no_orphan(checkpoints, harm, me
         with pytest.raises(EngineError, match=message):
             list(stream)
         assert time.monotonic() - began < 30
-        eventually(lambda: not worker.is_running())
+        assert not worker.is_running()
         with pytest.raises(EngineError, match=message):
             llm.generate("Hello")
 

@@ -25,7 +25,7 @@ class Leader(Engine):
         self.failure: str | None = None
         self.on_failure: Callable[[str], object] = lambda _: None
         self._step_began: float | None = None
-        self._closed = threading.Event()
+        self._closed, self._failing = threading.Event(), threading.Lock()
         super().__init__(*arguments)
         self._watcher = threading.Thread(target=self._watch, name="polyport-watcher", daemon=True)
         self._watcher.start()
@@ -48,6 +48,7 @@ class Leader(Engine):
             finally:
                 self._step_began = None
         if self.failure:
+            self.fail(self.failure)
             self.reset()
             raise EngineError(self.failure)
         return advanced
@@ -63,11 +64,13 @@ class Leader(Engine):
         super().reset()
 
     def fail(self, cause: str) -> None:
-        if self.failure is None:
-            self.failure = cause
-            self.launcher.close()
-            self.world.abort()
-            self.on_failure(cause)
+        """Returns once the workers have ended, whichever thread ends them."""
+        with self._failing:
+            if self.failure is None:
+                self.failure = cause
+                self.launcher.close()
+                self.world.abort()
+                self.on_failure(cause)
 
     def close(self) -> None:
         if self._closed.is_set():
