@@ -41,7 +41,7 @@ def write_adapters(model: str, root: Path, count: int) -> list[LoRARequest]:
         (folder := root / str(index)).mkdir()
         save_file(tensors, folder / "adapter_model.safetensors")
         (folder / "adapter_config.json").write_text(json.dumps(config | {"lora_alpha": RANK + index}))
-    return [LoRARequest(str(index), index + 1, str(root / str(index))) for index in range(count)]
+    return [LoRARequest(f"adapter{index}", index + 1, str(root / str(index))) for index in range(count)]
 
 
 def fresh_prompts(count: int) -> list[list[int]]:

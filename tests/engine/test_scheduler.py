@@ -44,21 +44,21 @@ class Device:
         for sequence, _, stop in work:
             assert all(self.slots[self._slot(sequence, at)] == self._value(sequence, at) for at in range(stop))
         if self.capacity.states:
-            self._recur(work, decodes=len(schedule.decodes))
+            self._recur(work, schedule.moves, decodes=len(schedule.decodes))
         return len(written), [(each, self._sample(each)) for each in dict.fromkeys(schedule.sampling())]
 
-    def _recur(self, work, decodes):
-        targets = [slot for sequence, *_ in work for slot in sequence.trail.targets.values()]
+    def _recur(self, work, moves, decodes):
+        targets = [slot for _, own in moves for slot in own.values()]
         assert len(targets) == len(set(targets))
         for index, (sequence, start, stop) in enumerate(work):
-            source, own = sequence.trail.source, sequence.trail.targets
+            source, own = moves[index]
             assert self.states[source] == self._value(sequence, start - 1) if start else source == -1
             assert source not in targets or source == own[0 if index < decodes else stop - start - 1]
             assert (
                 len(own) == stop - start if index < decodes else len(own.keys() - {stop - start - 1}) <= MOST_SNAPSHOTS
             )
-        for sequence, start, _ in work:
-            self.states |= {slot: self._value(sequence, start + row) for row, slot in sequence.trail.targets.items()}
+        for (sequence, start, _), (_, own) in zip(work, moves, strict=True):
+            self.states |= {slot: self._value(sequence, start + row) for row, slot in own.items()}
 
     def _sample(self, sequence):
         tokens = self.truth[sequence]
@@ -102,9 +102,10 @@ events = st.one_of(arrivals, arrivals, st.integers(0, 30), st.booleans(), st.boo
     st.sampled_from([0, 1, 3, 12]),
     st.integers(0, 3),
     st.booleans(),
+    st.sampled_from([1, 1, 2, 3]),
 )
 def test_no_page_or_state_is_leaked_or_booked_twice(
-    events, page_size, spare_pages, seats, budget, prefix_caching, spare_states, drafts, draft_head
+    events, page_size, spare_pages, seats, budget, prefix_caching, spare_states, drafts, draft_head, stages
 ):
     """Requests arrive and are aborted at random, and a step may stay in flight while the next is scheduled."""
     pages, seats = 24 // page_size + spare_pages, min(seats, budget)
@@ -118,16 +119,22 @@ def test_no_page_or_state_is_leaked_or_booked_twice(
         drafts,
         budget,
         draft_head and drafts > 0,
+        stages=stages,
     )
     with mock.patch.multiple(states, _MILESTONE=4, _TAIL=2):
         scheduler, device, live, in_flight = Scheduler(capacity, prefix_caching), Device(capacity), [], deque()
+        scheduled = deque()
 
         def step(overlap):
-            if schedule := scheduler.schedule():
+            while len(scheduled) < stages and (schedule := scheduler.schedule()):
+                scheduled.append(schedule)
+            if schedule := scheduled and scheduled.popleft():
                 rows, sampled = device.run(schedule)
                 assert rows <= budget
                 assert all(chunk.samples for chunk in schedule.chunks[:-1])
                 in_flight.append((sampled, schedule.drafts))
+                if stages > 1:
+                    scheduler.release()
             while len(in_flight) > bool(overlap and schedule and not schedule.drafts):
                 sampled, verified = in_flight.popleft()
                 for sequence, tokens in (each for each in sampled if each[0] in live):
@@ -154,7 +161,7 @@ def test_no_page_or_state_is_leaked_or_booked_twice(
             elif event < len(live):
                 scheduler.remove(live.pop(event))
         for index in range(3000):
-            if live:
+            if live or scheduled:
                 step(overlap=index % 3)
     assert not live
     assert scheduler.pool.available == pages

@@ -3,8 +3,10 @@
 from dataclasses import replace
 
 import pytest
+from typer.testing import CliRunner
 
 from polyport import LLM, PolyportError, SamplingParams
+from polyport.cli import app
 from polyport.engine import startup
 from polyport.engine.capacity import fit_capacity
 from support.adapters import ALL_LINEAR, make_adapter
@@ -182,3 +184,13 @@ def test_an_impossible_layout_is_refused_before_any_weight_is_read(checkpoints, 
     (folder / "model.safetensors").unlink()
     with pytest.raises(PolyportError, match=message):
         LLM(folder, device="cpu", **layout)
+
+
+def test_the_explain_command_shows_the_first_ranks_share(checkpoints):
+    def explain(*flags):
+        return CliRunner().invoke(app, ["explain", str(checkpoints.folder()), "--device", "cpu", *flags])
+
+    assert "AllReduce" not in explain().stdout
+    assert "AllReduce" in explain("--tensor-parallel-size", "2").stdout
+    assert "ToOwnHeads" in explain("--ulysses-sequence-parallel-size", "2", "--pipeline-parallel-size", "2").stdout
+    assert explain("--tensor-parallel-size", "3").exit_code

@@ -101,6 +101,8 @@ def _answer(llm: "LLM", adapter: LoRARequest | None, params: SamplingParams, mes
                 shown = len(output.text)
         finally:
             print()
+    if output.finish_reason == "error":
+        raise RequestError(str(output.stop_reason))
     if output.finish_reason == "length" and params.max_tokens is None:
         print("The answer was cut off at the length limit.", file=sys.stderr)
     return output.text

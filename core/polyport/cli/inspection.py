@@ -61,10 +61,12 @@ def explain(model: ModelName, engine: Flags, json: JsonFlag = False) -> None:
     options = EngineOptions(**engine)
 
     from polyport.checkpoint.files import ModelFiles
-    from polyport.engine.startup import bind_model
+    from polyport.engine.startup import ALONE, bind_model
+    from polyport.parallel.preview import FirstRank
     from polyport.registry import report
     from polyport.registry.discovery import open_platform
 
     platform = open_platform(options.device)
-    binding = bind_model(ModelFiles(model, options.revision), platform, options, to_load=False).binding
+    ranks = FirstRank(options) if options.is_parallel else ALONE
+    binding = bind_model(ModelFiles(model, options.revision), platform, options, to_load=False, ranks=ranks).binding
     print(as_json(report.report(binding), indent=2) if json else printable(report.explain(binding)))
