@@ -101,7 +101,7 @@ class LLM:
         intake = self.intake.for_adapter(lora_request)
         tokenized = prompt if isinstance(prompt, Tokenized) else intake.prompts.read(prompt)
         request = intake.request(tokenized, intake.complete(sampling_params))
-        return self._updates(self.answers(request, intake.tokenizer, streaming=True))
+        return self._updates(self.answers(request, intake.tokenizer, streaming=True, load=self._load_caught_up))
 
     def _updates(self, answers: list[Answer]) -> Generator[RequestOutput]:
         with self._submitted(answers):
@@ -127,7 +127,7 @@ class LLM:
             completed = read_each(lambda pair: pair[0].complete(pair[1]), pairs)
         else:
             completed = list(map(cache(lambda intake: intake.complete(params)), intakes))
-        loaded = cache(self._load)
+        loaded = cache(self._load_caught_up)
         groups = [
             self.answers(intake.request(prompt, own), intake.tokenizer, load=loaded)
             for intake, prompt, own in zip(intakes, prompts, completed, strict=True)
@@ -211,6 +211,14 @@ class LLM:
 
     def _load(self, files: AdapterFiles) -> Adapter:
         return self.engine.adapter_store.load(files)
+
+    def _load_caught_up(self, files: AdapterFiles) -> Adapter:
+        """Loading can wait for a stage's device, which waits for us to take its step. Perhaps nobody is stepping."""
+        if self.engine.capacity.stages == 1:
+            return self._load(files)
+        with self._lock:
+            self.engine.catch_up()
+            return self._load(files)
 
     @contextmanager
     def _submitted(self, answers: list[Answer]) -> Iterator[None]:

@@ -86,6 +86,9 @@ class Engine:
     def holds(self, answer: Answer) -> bool:
         return answer in self._unfinished
 
+    def catch_up(self) -> None:
+        """In a pipeline: run the steps that earlier stages have begun, and begin no others."""
+
     def close(self) -> None:
         self.reset()
 

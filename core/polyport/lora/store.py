@@ -2,6 +2,7 @@
 
 import threading
 from collections import OrderedDict
+from collections.abc import MutableMapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -20,6 +21,8 @@ class Adapter(NamedTuple):
     files: AdapterFiles
     digest: bytes
     changes_head: bool
+    kept: Future[Packed] | None = None
+    """With several ranks, this keeps it in the memory of all."""
 
 
 class AdapterStore:
@@ -28,6 +31,8 @@ class AdapterStore:
     def __init__(self, sites: Sites, platform: Platform, most: int) -> None:
         self._sites, self._platform, self._most = sites, platform, most
         self._reads: OrderedDict[AdapterFiles, Future[Packed]] = OrderedDict()
+        self._kept: MutableMapping[AdapterFiles, Future[Packed]] = {}
+        """These are never read again, however long ago they were used."""
         self._lock = threading.Lock()
         self._reader = ThreadPoolExecutor(1, "polyport-adapters")
         """One, so that loading takes one core and one adapter's passing copies."""
@@ -39,7 +44,8 @@ class AdapterStore:
 
     def read(self, files: AdapterFiles) -> Future[Packed]:
         with self._lock:
-            read = self._reads.pop(files, None)
+            recent = self._reads.pop(files, None)
+            read = self._kept.get(files, recent)
             if read is None or (read.done() and read.exception()):
                 read = self._reader.submit(self._read, files)
             self._reads[files] = read

@@ -1,17 +1,18 @@
 """The engine of a rank that others follow. Once a step has failed, the ranks are out of step for good."""
 
 import gc
-import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any, cast
 
 from polyport.engine.answer import Answer
 from polyport.engine.engine import Engine
 from polyport.engine.scheduler import Scheduler
 from polyport.errors import EngineError
+from polyport.parallel.adapters import SharedStore
+from polyport.parallel.interrupts import interrupts_deferred
 from polyport.parallel.journal import JournalingScheduler
 from polyport.parallel.launcher import Launcher
 from polyport.parallel.world import World
@@ -26,7 +27,10 @@ class Leader(Engine):
         self.on_failure: Callable[[str], object] = lambda _: None
         self._step_began: float | None = None
         self._closed, self._failing = threading.Event(), threading.Lock()
+        self._catching_up = False
         super().__init__(*arguments)
+        if store := self._shared_store:
+            store.failure = lambda: self.failure
         self._watcher = threading.Thread(target=self._watch, name="polyport-watcher", daemon=True)
         self._watcher.start()
 
@@ -35,8 +39,25 @@ class Leader(Engine):
             return super().new_scheduler()
         return JournalingScheduler(self.world.journal, self.capacity, self._prefix_caching, self._runner.reset())
 
+    @interrupts_deferred()
+    def add(self, answers: Iterable[Answer]) -> None:
+        super().add(answers)
+
+    @interrupts_deferred()
+    def abort(self, answers: Iterable[Answer]) -> None:
+        super().abort(answers)
+
+    @interrupts_deferred()
+    def catch_up(self) -> None:
+        self._catching_up = True
+        try:
+            while self._scheduled:
+                self.step()
+        finally:
+            self._catching_up = False
+
     def step(self) -> list[Answer]:
-        with _interrupts_deferred():
+        with interrupts_deferred():
             try:
                 self._step_began = time.monotonic()
                 advanced = [] if self.failure else self.healthy_step()
@@ -94,11 +115,21 @@ class Leader(Engine):
         self.world.journal.flush()
 
     def overdue(self, now: float) -> str | None:
+        store = self._shared_store
+        if store and now - (store.waiting_since or now) > self._step_seconds:
+            return "a rank that is loading an adapter"
         began = self._step_began
         if began is None or now - began <= self._step_seconds:
             return None
         first, others = self.world.layout.rank, self.world.layout.replica_size - 1
         return f"one of ranks {first + 1} to {first + others}" if others > 1 else f"rank {first + others}"
+
+    @property
+    def _shared_store(self) -> SharedStore | None:
+        return cast(SharedStore, self._runner.lora.store) if self._runner.lora else None
+
+    def _schedule(self) -> bool:
+        return not self._catching_up and super()._schedule()
 
     def _watch(self) -> None:
         while not self.failure and not self._closed.wait(_WATCH_SECONDS):
@@ -106,19 +137,3 @@ class Leader(Engine):
                 self.fail(cause)
             elif late := self.overdue(time.monotonic()):
                 self.fail(f"{late} has not answered for {self._step_seconds:g} s, which is distributed_timeout_seconds")
-
-
-@contextmanager
-def _interrupts_deferred() -> Iterator[None]:
-    """Ctrl-C takes effect after the step, which the other ranks have already begun."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    caught: list[int] = []
-    before = signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, before)
-        if caught:
-            signal.raise_signal(signal.SIGINT)

@@ -1,6 +1,7 @@
 """Plain data between ranks, as MessagePack over a group on the host. Nothing is unpickled."""
 
 from collections import deque
+from numbers import Integral, Real
 from typing import Any
 
 import msgspec
@@ -18,6 +19,8 @@ _HEADER = 8
 def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return msgspec.msgpack.Ext(0, msgspec.msgpack.encode((value.dtype.str, value.shape, value.tobytes())))
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else float(value)
     return value.item() if isinstance(value, np.generic) else dict(value)
 
 

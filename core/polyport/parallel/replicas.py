@@ -11,6 +11,7 @@ from typing import Any
 from polyport.engine.answer import Answer
 from polyport.engine.engine import Statistics
 from polyport.grammars import Grammars
+from polyport.parallel.interrupts import interrupts_deferred
 from polyport.parallel.leader import Leader
 from polyport.parallel.messages import Line
 from polyport.parallel.routing import Router
@@ -62,6 +63,7 @@ class Replicas(Leader):
             accepted_drafts=own.accepted_drafts,
         )
 
+    @interrupts_deferred()
     def add(self, answers: Iterable[Answer]) -> None:
         for answer in answers:
             if replica := self._router.route(answer):
@@ -73,6 +75,7 @@ class Replicas(Leader):
                 super().add([answer])
         self._send()
 
+    @interrupts_deferred()
     def abort(self, answers: Iterable[Answer]) -> None:
         super().abort(answers)
         if not self._stepping:
@@ -171,6 +174,7 @@ def serve_replica(engine: Leader, grammars: Grammars) -> None:
     answers, numbers = dict[int, Answer](), dict[Answer, int]()
     _listen(engine.world.orders[replica], inbox, 0)
     while True:
+        refused = []
         for _ in range(inbox.qsize() or engine.is_idle):
             if (orders := inbox.get()[1]) is None:
                 reports.send(None)
@@ -180,11 +184,15 @@ def serve_replica(engine: Leader, grammars: Grammars) -> None:
                 if packed:
                     answers[number] = answer = unpacker.unpack(*packed)
                     numbers[answer] = number
-                    engine.add([answer])
+                    if answer.output.finish_reason:
+                        refused.append(answer)
+                    else:
+                        engine.add([answer])
                 else:
                     engine.abort([answer := answers.pop(number)])
                     del numbers[answer]
-        updates = [(numbers[answer], *_news(answer)) for answer in dict.fromkeys(engine.step())]
+        advanced = [each for each in refused if each in numbers] + engine.step()
+        updates = [(numbers[answer], *_news(answer)) for answer in dict.fromkeys(advanced)]
         reports.send((updates, engine.statistics()))
 
 

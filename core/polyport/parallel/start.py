@@ -122,7 +122,9 @@ def _connect(platform: Platform, options: EngineOptions, rank: int, store: distr
     # Later than the leader's own watcher, which gives a clearer error.
     seconds = 1.25 * options.distributed_timeout_seconds
     with platform.active():
-        return World(Layout.of(options, rank), store, platform.collective_backend, seconds)
+        world = World(Layout.of(options, rank), store, platform.collective_backend, seconds)
+        world.connect_steps(platform.device)
+    return world
 
 
 def _start_rank(

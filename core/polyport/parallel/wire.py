@@ -3,6 +3,7 @@
 from typing import Any
 
 from polyport.engine.answer import Answer
+from polyport.errors import RequestError
 from polyport.grammars import as_lark
 from polyport.lora.files import AdapterFiles
 from polyport.lora.store import Adapter
@@ -25,7 +26,8 @@ class Packer:
             grammar = params.structured_outputs and {"grammar": as_lark(params.structured_outputs)}
             settings = vars(params) | {"stop": None, "seed": None, "structured_outputs": grammar}
             pictures = [list(vars(each).values()) for each in answer.pictures]
-            shared = answer.request.prompt_token_ids, pictures, answer.positions, settings, answer.adapter
+            adapter = answer.adapter and answer.adapter._replace(kept=None)
+            shared = answer.request.prompt_token_ids, pictures, answer.positions, settings, adapter
         return [shared, answer.key, answer.salt, answer.limit, list(answer.stop_ids), answer.scores_prompt]
 
 
@@ -39,7 +41,10 @@ class Unpacker:
             ids, pictures, positions, settings, adapter = shared
             self._prompt = Tokenized(None, ids, None, tuple(Picture(*each) for each in pictures), positions)
             self._params, grammar = SamplingParams(**settings), settings["structured_outputs"]
-            self._grammar = grammar and self._compile and self._compile(grammar["grammar"])
+            try:
+                self._grammar, self._refusal = grammar and self._compile and self._compile(grammar["grammar"]), ""
+            except RequestError as error:  # one limit is on time, so rank 0 may have accepted it
+                self._grammar, self._refusal = None, str(error)
             self._adapter = adapter and Adapter(adapter_files(adapter[0]), *adapter[1:])
         request = RequestOutput(None, self._prompt.token_ids, [], prompt_logprobs=[None] if scores else None)
         answer = Answer(
@@ -47,6 +52,8 @@ class Unpacker:
             tokenizer=None, streaming=False, grammar=self._grammar, adapter=self._adapter,
         )  # fmt: skip
         answer.scores_prompt, answer.reusable = scores, 0 if scores else limit
+        if self._refusal:
+            answer.finish("error", self._refusal)
         return answer
 
 

@@ -1,7 +1,9 @@
 """One rank's groups. Those for steps use the platform's collective backend, and those for messages use gloo."""
 
 from typing import Any, NamedTuple
+from uuid import uuid4
 
+import torch
 from torch import distributed
 
 from polyport import errors
@@ -25,8 +27,12 @@ class World:
     def __init__(self, layout: Layout, store: distributed.Store, backend: str, step_seconds: float) -> None:
         """All ranks make their groups in one order, since each waits for its members."""
         self.layout, self._store, self._groups = layout, store, list[Group]()
+        # Group names are global to a process, which may have several engines. The first rank to come chooses.
+        self._engine_id = store.compare_set("engine", "", uuid4().hex).decode()
         self.everyone = self._group("everyone", layout.rank, layout.size)
-        self.loading = self._group("loading", layout.rank, layout.size)
+        self.loading = self._group(
+            "loading", layout.rank, layout.size, "gloo", FOREVER if layout.rank else step_seconds
+        )
         replica, shard, stage = layout.replica, layout.shard, layout.stage
         self.journal = Line(self._group(f"journal {replica}", layout.rank % layout.replica_size, layout.replica_size))
         self.orders, self.reports = dict[int, Line](), dict[int, Line]()
@@ -48,6 +54,16 @@ class World:
             group(not layout.is_last_stage, f"link {stage + 1} {shard}", 0, 2),
         )
 
+    def connect_steps(self, device: torch.device) -> None:
+        """Some backends choose their network interface only at a group's first use."""
+        steps, token = self.steps, torch.zeros(1, device=device)
+        for group in filter(None, (steps.shards, steps.sequence, steps.tensor)):
+            group.all_reduce(token)
+        if steps.from_earlier:
+            steps.from_earlier.receive(token, 0)
+        if steps.to_later:
+            steps.to_later.send(token, 1)
+
     def agree(self, value: Any, failure: BaseException | None = None) -> list[Any]:
         """Every rank's value. If any rank failed, all raise its error."""
         return raise_first(gather(self.everyone, (value, describe_failure(failure))))
@@ -61,7 +77,7 @@ class World:
             self._groups.pop().close()
 
     def _group(self, name: str, rank: int, size: int, backend: str = "gloo", seconds: float = FOREVER) -> Group:
-        self._groups.append(Group(backend, self._store, name, rank, size, seconds))
+        self._groups.append(Group(backend, self._store, f"{self._engine_id} {name}", rank, size, seconds))
         return self._groups[-1]
 
 
