@@ -70,7 +70,7 @@ def test_a_replica_that_hangs_between_requests_fails_the_next(checkpoints):
     """Its last report, which says that it is idle, is read only after it has been given more."""
     options = {"device": "cpu", "data_parallel_size": 2, "max_num_seqs": 4, "distributed_timeout_seconds": 4}
     with LLM(checkpoints.folder(), **options) as llm:
-        llm.generate(["a", "b"], SCORED)
+        llm.generate(["a", "b"], [SamplingParams(max_tokens=n, ignore_eos=True) for n in (1, 200)])  # it ends last
         eventually(lambda: not llm.engine._inbox.empty())
         worker_of(llm).suspend()
         rescue = threading.Timer(30, worker_of(llm).resume)
