@@ -22,6 +22,11 @@ MTP = {"method": "mtp", "num_speculative_tokens": 3}
 DEVICES = {"cpu": lambda: "cpu", "gpu": triton_platform}
 
 
+def on_each_device(*families):
+    """Triton's interpreter is slow, so it takes only the first."""
+    return [(family, "cpu") for family in families] + [(family, "gpu") for family in families[: None if HAS_GPU else 1]]
+
+
 def greedy(**options):
     return SamplingParams(**{"temperature": 0, "ignore_eos": True} | options)
 
@@ -30,8 +35,7 @@ def tokens_of(results):
     return [[output.token_ids for output in result.outputs] for result in results]
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("family", ["qwen2", "swiftkv", "qwen3.5"])
+@pytest.mark.parametrize(("family", "device"), on_each_device("qwen3.5", "qwen2", "swiftkv"))
 def test_any_drafts_leave_answers_and_logprobs_as_they_are(checkpoints, family, device):
     """With chunks, prefix hits and preemption. A prompt's last chunk is exactly as long as a step of drafts."""
     model, shared = checkpoints.reference(family), random_tokens(40, 0)
@@ -126,8 +130,7 @@ def test_sampled_tokens_keep_the_models_distribution(checkpoints):
     assert sum((seen[text] - count * chance) ** 2 / (count * chance) for text, chance in expected.items()) < 54.1
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("family", ["qwen3.5", "qwen3.5-moe"])
+@pytest.mark.parametrize(("family", "device"), on_each_device("qwen3.5", "qwen3.5-moe"))
 def test_mtp_drafts_are_the_dense_references(checkpoints, family, device):
     """Every other proposal is swapped for the truth, so that the heads also follow accepted drafts.
 

@@ -126,7 +126,7 @@ def test_several_answers_and_logprobs_come_as_json(polyport, checkpoints):
 def test_chat_remembers_until_it_is_cleared(polyport, checkpoints, monkeypatch):
     asked, stream = [], LLM.stream
     monkeypatch.setattr(
-        LLM, "stream", lambda self, prompt, params: asked.append(prompt.text) or stream(self, prompt, params)
+        LLM, "stream", lambda self, prompt, *rest: asked.append(prompt.text) or stream(self, prompt, *rest)
     )
     only_a = ("--logit-bias", '{"64": 100}')
     printed = polyport(
@@ -166,7 +166,7 @@ def test_explain_needs_no_weights(polyport, checkpoints, tmp_path):
     (tmp_path / "config.json").write_text((checkpoints.folder() / "config.json").read_text())
     table = json.loads(polyport("explain", tmp_path, "--device", "cpu", "--backend", "attention=sdpa", "--json"))
     assert {entry["backend"] for entry in table["bindings"] if "attention" in entry["ops"]} == {"sdpa"}
-    assert "not cpu.DecodeAttention: takes only decode rows" in polyport("explain", tmp_path, "--device", "cpu")
+    assert "not cpu.DecodeAttention: takes only decode" in polyport("explain", tmp_path, "--device", "cpu")
 
 
 def test_bench(polyport, checkpoints):

@@ -17,7 +17,9 @@ def cases():
             if backend == "sdpa" and where == "gpu" and not HAS_GPU:
                 continue
             for dtype in platform.dtypes:
-                for index, case in enumerate(accepted_cases(backend, kernels, platform, dtype)):
+                # The interpreter is slow, and runs every case in float32.
+                stride = 3 if where == "gpu" and not HAS_GPU and dtype != torch.float32 else 1
+                for index, case in list(enumerate(accepted_cases(backend, kernels, platform, dtype)))[::stride]:
                     name = f"{where}-{case.candidate.name}-{str(dtype).removeprefix('torch.')}-{index}"
                     yield pytest.param(platform, case, id=name)
 

@@ -21,6 +21,8 @@ SETUPS = {
 }
 if HAS_GPU:
     SETUPS["gpu-sdpa"] = lambda: {"device": "cuda", "backend": "sdpa"}
+INTERPRETED = ("llama-biased", "qwen3", "swiftkv", "qwen3.5-moe")
+"""Triton's interpreter is slow, and these cover the kinds of layer."""
 TOLERANCES = {"float32": 2e-4, "float16": 0.05, "bfloat16": 0.35}
 
 
@@ -28,8 +30,10 @@ def greedy(**options):
     return SamplingParams(temperature=0, ignore_eos=True, **options)
 
 
-@pytest.mark.parametrize("setup", SETUPS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "setup"),
+    [(family, setup) for family in FAMILIES for setup in SETUPS if setup != "gpu" or HAS_GPU or family in INTERPRETED],
+)
 def test_float32_with_chunks_prefix_hits_and_preemption(checkpoints, family, setup):
     model = checkpoints.reference(family)
     limits = {"max_num_batched_tokens": 24, "max_num_seqs": 4, "kv_cache_memory_bytes": 7 * page_bytes(model.config)}

@@ -90,7 +90,10 @@ def test_the_pool_stays_within_what_the_platform_can_address(checkpoints, monkey
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*llama, mistral, qwen2, qwen3"),
+        (
+            {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]},
+            "GPT2LMHeadModel.*llama, .*mistral, qwen2, .*qwen3",
+        ),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification.*LlamaForCausalLM"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*awq"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
@@ -150,7 +153,7 @@ def test_damaged_files_are_named(checkpoints, tmp_path):
         ({"kv_cache_memory_bytes": 2**50}, "too little memory"),
         ({"gpu_memory_utilization": 1e-9}, "too little memory"),
         ({"quantization": "fp8"}, "quantization"),
-        ({"tensor_parallel_size": 2}, "tensor_parallel_size"),
+        ({"tensor_parallel_size": 3}, "tensor_parallel_size"),
         ({"max_len": 3}, "unknown argument max_len"),
     ],
     ids=str,

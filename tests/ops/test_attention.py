@@ -28,8 +28,13 @@ ON_EACH_BACKEND = pytest.mark.parametrize(
 HEADS = {"dtype": torch.float32, "heads": 1, "kv_heads": 1, "head_dim": 32}
 
 
-@pytest.mark.parametrize("op", [*Attention.cases(torch.float32), *PagedAttention.cases(torch.float32)], ids=str)
+@pytest.mark.parametrize(
+    "op",
+    [*(op for op in Attention.cases(torch.float32) if not op.masked), *PagedAttention.cases(torch.float32)],
+    ids=str,
+)
 def test_reference_is_the_dense_formula(op):
+    """Masks meet theirs in the vision towers' tests."""
     candidate = Candidate("reference", reference_kernel(type(op)), (op,))
     scene = make_scene(candidate, CPU, example_extents(RowKind.ANY, ALL_ROWS))
     batch, (q, k, v) = scene.batch, scene.inputs
