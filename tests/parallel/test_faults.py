@@ -30,6 +30,14 @@ def assert_answers(llm, model, adapter=None):
         assert_logprobs_match(model, result, 5e-4)
 
 
+@pytest.fixture(autouse=True)
+def _ctrl_c_interrupts():
+    """A shell starts background jobs with it ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def interrupted(function):
     return lambda *arguments: (os.kill(os.getpid(), signal.SIGINT), function(*arguments))[1]
 
