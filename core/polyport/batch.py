@@ -7,7 +7,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -38,6 +38,31 @@ class RowKind(enum.Flag):
 
 MOST_VERIFY_ROWS = 32
 """Of one sequence."""
+SHARING_STEP = 128
+
+
+class SharedPrefixes(NamedTuple):
+    """Groups of decoding sequences that begin with the same keys and values, which a kernel may then read once.
+
+    It is only a hint: each sequence's page table is still whole. All are int32, with sizes that depend only on the
+    count n of decoding sequences, padding included.
+    """
+
+    members: Tensor
+    """[n]: the sequences of each group in turn, then anything."""
+    starts: Tensor
+    """[n // 2 + 1]: where each group begins among the members, then their count. Unused groups are empty."""
+    lengths: Tensor
+    """[n // 2]: each group's shared tokens, a multiple of `SHARING_STEP` that is less than any member's context."""
+
+    @staticmethod
+    def arrays(groups: Sequence[tuple[Sequence[int], int]], count: int) -> list[np.ndarray]:
+        """From each group's members and shared tokens."""
+        members, starts, lengths = (np.zeros(size, np.int32) for size in (count, count // 2 + 1, count // 2))
+        for index, (own, length) in enumerate(groups):
+            starts[index + 1 :], lengths[index] = starts[index] + len(own), length
+            members[starts[index] : starts[index + 1]] = own
+        return [members, starts, lengths]
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +94,8 @@ class Batch:
     adapters: AdapterRows = None  # type: ignore[assignment]  # the same, for LoRA
     image_embeddings: tuple[Tensor, Tensor] | None = None
     """bool [rows, 1], set where a token stands for part of an image; and [rows, width], with those rows' values."""
+    shared: SharedPrefixes | None = None
+    """None if too little is shared to matter."""
     is_selection: bool = False
     """`select` made it."""
     recording: Recording | None = None
@@ -208,4 +235,5 @@ class Batch:
             positions=self.positions[..., start:end],
             slots=self.slots[start:end],
             states=self.states and self.states.part(slice(first, stop), slice(start, end)),
+            shared=self.shared if self.shared and (first, stop) == (0, len(self.shared.members)) else None,
         )

@@ -35,11 +35,6 @@ def one_of(*choices: Any) -> Check:
     return Check(lambda value: value in choices, "one of " + ", ".join(map(str, choices)))
 
 
-def only(supported: Any) -> Check:
-    """For a name in the interface whose feature is not built: any other value is refused, never ignored."""
-    return Check(lambda value: value == supported, f"{supported}, since this version does not support it")
-
-
 BOOLEAN = Check(lambda value: isinstance(value, bool), "True or False")
 TEXT = Check(lambda value: isinstance(value, str), "a string")
 SEED = integer(-(2**63), 2**64 - 1)

@@ -49,20 +49,32 @@ class KVCache:
     dtype: torch.dtype
     layers: tuple["KVCache", ...] = ()
     """Other layers' caches, whose pools lie end to end in this one, so that one kernel can write them all."""
+    name: str = ""
+    """Its attention module in the checkpoint."""
+    stored_dtype: torch.dtype | None = None
+    """The `cache_dtype` of its ops."""
+    host_scales: tuple[float, float] = (1.0, 1.0)
+    """With a `stored_dtype`: what a stored key and a stored value are multiplied by."""
+    scales: Tensor | None = field(default=None, init=False, repr=False)
+    """The same on the device, as float32 [2]. With `layers`, theirs lie end to end."""
     keys: Tensor = field(init=False, repr=False)
     values: Tensor = field(init=False, repr=False)
 
     @property
     def bytes_per_token(self) -> int:
-        return 2 * self.kv_heads * self.head_dim * self.dtype.itemsize * (len(self.layers) or 1)
+        return 2 * self.kv_heads * self.head_dim * (self.stored_dtype or self.dtype).itemsize * (len(self.layers) or 1)
 
     def allocate(self, pages: int, form: CacheFormat, device: torch.device, clean: bool = False) -> None:
         shape = (pages * (len(self.layers) or 1), form.page_size, self.kv_heads, self.head_dim)
+        dtype = self.stored_dtype or self.dtype
+        if self.stored_dtype:
+            scales = [scale for layer in self.layers or [self] for scale in layer.host_scales]
+            self.scales = torch.tensor(scales, dtype=torch.float32, device=device)
         if isinstance(form.layout, CustomLayout):
-            self.keys, self.values = (form.layout.allocate(shape, self.dtype, device) for _ in "kv")
+            self.keys, self.values = (form.layout.allocate(shape, dtype, device) for _ in "kv")
         else:
             order = (0, 1, 2, 3) if form.layout == "NHD" else (0, 2, 1, 3)
-            self.keys, self.values = (torch.empty_permuted(shape, order, dtype=self.dtype, device=device) for _ in "kv")
+            self.keys, self.values = (torch.empty_permuted(shape, order, dtype=dtype, device=device) for _ in "kv")
         if clean:
             self.keys.zero_()
             self.values.zero_()
@@ -73,6 +85,7 @@ class KVCache:
         pages = len(self.keys) // (len(self.layers) or 1)
         for index, layer in enumerate(self.layers):
             layer.keys, layer.values = (pool[index * pages : (index + 1) * pages] for pool in (self.keys, self.values))
+            layer.scales = None if self.scales is None else self.scales[2 * index : 2 * index + 2]
 
     def contiguous_pools(self, layout: CacheLayout) -> tuple[Tensor, Tensor]:
         """Views of the keys and values with their axes in the order of their plain layout, as libraries take them."""
@@ -82,13 +95,18 @@ class KVCache:
     def read(self, pages: Tensor, length: int) -> tuple[Tensor, Tensor]:
         """Copies of one sequence's keys and values, each [length, heads, channels]."""
         used = pages[: -(-length // self.keys.shape[1])]
-        shape = (-1, self.kv_heads, self.head_dim)
-        return self.keys[used].reshape(shape)[:length], self.values[used].reshape(shape)[:length]
+        k, v = (pool[used].reshape(-1, self.kv_heads, self.head_dim)[:length] for pool in (self.keys, self.values))
+        if self.stored_dtype:
+            k, v = ((x.float() * scale).to(self.dtype) for x, scale in zip((k, v), self.host_scales, strict=True))
+        return k, v
 
     def write(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
         """Store rows of [heads, channels]. No slot may be padding."""
         page_size = self.keys.shape[1]
-        for pool, rows in ((self.keys, keys), (self.values, values)):
+        for pool, rows, scale in zip((self.keys, self.values), (keys, values), self.host_scales, strict=True):
+            if self.stored_dtype:
+                largest = torch.finfo(self.stored_dtype).max
+                rows = (rows.float() / scale).clamp(-largest, largest).to(self.stored_dtype)
             pool[slots // page_size, slots % page_size] = rows.reshape(-1, *pool.shape[2:])
 
     def copy(self, sources: Tensor, targets: Tensor) -> None:

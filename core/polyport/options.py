@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from polyport.errors import OptionError
-from polyport.fields import BOOLEAN, SEED, TEXT, Check, check_fields, integer, number, one_of, only, option
+from polyport.fields import BOOLEAN, SEED, TEXT, Check, check_fields, integer, number, one_of, option
 from polyport.speculation import Speculation
 
 DTYPE_NAMES = {
@@ -26,6 +26,8 @@ class EngineOptions:
     )
     dtype: str = option("auto", one_of("auto", *DTYPE_NAMES), "auto (the checkpoint's), bfloat16, float16 or float32.")
     load_format: str = option("auto", one_of("auto", "safetensors", "dummy"), "dummy makes seeded random weights.")
+    quantization: str | None = option(None, one_of("fp8", "int8"), "Keep the weights in 8 bits: fp8, or int8 on a CPU.")
+    kv_cache_dtype: str = option("auto", one_of("auto", "fp8", "fp8_e4m3"), "fp8 keeps keys and values in 8 bits.")
     revision: str | None = option(None, TEXT, "A branch, tag or commit on the hub.")
     tokenizer: str | None = option(None, TEXT, "A hub name or folder, if not the model's.")
     trust_remote_code: bool = option(False, BOOLEAN, "Accepted, but a checkpoint's code never runs.")
@@ -61,9 +63,6 @@ class EngineOptions:
         None, one_of("mp", "ray", "torchrun", "external_launcher"), "Who starts the ranks: mp (we do), ray or torchrun."
     )
     distributed_timeout_seconds: float = option(300.0, number(0, 1e6, above_low=True), "A longer step counts as hung.")
-
-    quantization: str | None = option(None, only(None))
-    kv_cache_dtype: str = option("auto", only("auto"))
 
     def __post_init__(self) -> None:
         check_fields(self, OptionError)

@@ -65,6 +65,8 @@ class Platform(ABC):
     """Default backend priorities, highest first."""
     cache_format: CacheFormat = CacheFormat()
     """Used unless a preferred kernel needs another."""
+    fp8_cache_dtype: torch.dtype = torch.float8_e4m3fn
+    """What `kv_cache_dtype="fp8"` means here."""
     largest_pool: int = 2**62
     """The most elements that one layer's keys may have."""
     max_batched_tokens: int = 8192

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from polyport.quantization import Quantization
+
 Shape = tuple[int, ...]
 Sources = Mapping[str, int | Shape]
 """Checkpoint tensors that are laid end to end, each with its row count, or with its shape if its rows differ."""
@@ -66,10 +68,15 @@ class Weight:
     """If this is one rank's part of a weight: that weight, and which `share` of it."""
     share: Selection = Selection()
     layout: WeightLayout = PLAIN
+    quantization: Quantization | None = None
+    """If so, `data` has its type, and `dtype` is that of `dense` and `rows`."""
     data: Tensor = field(init=False, repr=False)
+    scales: Tensor | None = field(default=None, init=False, repr=False)
 
     @property
     def nbytes(self) -> int:
+        if self.quantization:
+            return self.shape[0] * (self.shape[1] + 4 * self.quantization.blocks(self.shape[1]))
         return torch.Size(self.shape).numel() * self.dtype.itemsize
 
     def shared(self, share: Selection) -> "Weight":
@@ -80,16 +87,23 @@ class Weight:
         return {name: (size, *self.shape[1:]) if isinstance(size, int) else size for name, size in sources.items()}
 
     def fill(self, dense: Tensor) -> None:
+        if self.quantization:
+            dense, self.scales = self.quantization.encode(dense)
         self.data = self.layout.pack(dense)
 
     def fill_randomly(self, generator: torch.Generator) -> None:
         self.fill(randomise(self.layout.staging(self.shape, self.dtype, generator.device), generator))
 
     def dense(self) -> Tensor:
-        return self.layout.unpack(self.data, self.shape)
+        return self._decoded(self.layout.unpack(self.data, self.shape), slice(None))
 
     def rows(self, indices: Tensor) -> Tensor:
-        return self.layout.rows(self.data, self.shape, indices)
+        return self._decoded(self.layout.rows(self.data, self.shape, indices), indices)
+
+    def _decoded(self, values: Tensor, rows: Tensor | slice) -> Tensor:
+        if self.quantization is None or self.scales is None:
+            return values
+        return self.quantization.decode(values, self.scales[rows], self.dtype)
 
     def blocks(self, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """These rows, a few at a time, each block with its place among them. Any outside the matrix is clamped."""

@@ -28,7 +28,8 @@ class LlamaSwiftKV(Llama):
         self.ignored_tensors += tuple(f"model.layers.{i}.self_attn.[qkv]_proj.*" for i in range(self._early, depth))
         self.ignored_tensors += ("model.norm_swiftkv.weight",)
         rope, leaders = self.rope(self.blocks), range(self._early, depth, group)
-        caches = tuple(KVCache(rope.kv_heads, rope.head_dim, self.dtype) for _ in leaders)
+        names = (f"model.layers.{index}.self_attn" for index in leaders)
+        caches = tuple(KVCache(rope.kv_heads, rope.head_dim, self.dtype, name=name) for name in names)
         self._caches = {index: caches[(index - self._early) // group] for index in range(self._early, depth)}
         self.fill_late_caches = Chain(*self._bulk_write(leaders, caches)) if caches else None
         halves = (self.layer(self.blocks, f"model.layers.{index}", index) for index in range(depth))

@@ -152,7 +152,7 @@ def test_damaged_files_are_named(checkpoints, tmp_path):
         ({"kv_cache_memory_bytes": 10}, "too little memory"),
         ({"kv_cache_memory_bytes": 2**50}, "too little memory"),
         ({"gpu_memory_utilization": 1e-9}, "too little memory"),
-        ({"quantization": "fp8"}, "quantization"),
+        ({"quantization": "awq"}, "quantization"),
         ({"tensor_parallel_size": 3}, "tensor_parallel_size"),
         ({"max_len": 3}, "unknown argument max_len"),
     ],

@@ -39,7 +39,8 @@ def test_reference_is_the_dense_formula(op):
     scene = make_scene(candidate, CPU, example_extents(RowKind.ANY, ALL_ROWS))
     batch, (q, k, v) = scene.batch, scene.inputs
     if scene.cache:
-        k, v = scene.cache.keys, scene.cache.values
+        scales = scene.cache.host_scales if op.cache_dtype else (1, 1)
+        k, v = scene.cache.keys.float() * scales[0], scene.cache.values.float() * scales[1]
     expected = attend_varlen(
         q, k, v, batch.query_starts.tolist(), batch.context_lens.tolist(), scene.cache and batch.page_table,
         scale=op.scale, causal=op.causal, window=op.window or (-1, -1), softcap=op.softcap, slopes=op.alibi_slopes,

@@ -35,6 +35,7 @@ from polyport.ops.cache import in_format
 from polyport.ops.recurrent import in_state_format
 from polyport.ops.rope import YarnScaling
 from polyport.platform import Platform
+from polyport.quantization import FP8, SCHEMES
 from polyport.registry.kernel import Candidate, Kernel, candidates
 from polyport.state import STATE_FORMATS
 
@@ -78,7 +79,7 @@ def _batches(candidate: Candidate) -> Iterator[list[Extent]]:
 
 
 def _layers(dtype: torch.dtype) -> Iterator[tuple[Op, ...]]:
-    """A plain layer, then odd sizes with every option, in both rope styles."""
+    """A plain layer, the same in 8 bits, then odd sizes with every option, in both rope styles."""
     heads: dict[str, Any] = {"dtype": dtype, "heads": 4, "kv_heads": 2, "head_dim": 64}
     attention = PagedAttention(**heads, scale=0.125, layout="HND")
     yield _layer(
@@ -88,6 +89,10 @@ def _layers(dtype: torch.dtype) -> Iterator[tuple[Op, ...]]:
         GatedActivation(dtype=dtype, width=192),
         plain=True,
     )
+    rope, activation = Rope(**heads, theta=1e4, max_positions=131072), GatedActivation(dtype=dtype, width=192)
+    for scheme, cache_dtype in zip(SCHEMES.values(), (FP8, None), strict=True):
+        layer = _layer(128, rope, replace(attention, cache_dtype=cache_dtype), activation, plain=True)
+        yield tuple(replace(op, quantization=scheme) if isinstance(op, Linear) else op for op in layer)
     heads |= {"heads": 3, "kv_heads": 1, "head_dim": 72}
     rope = Rope(
         **heads,
@@ -152,6 +157,7 @@ def _layer(
 ) -> tuple[Op, ...]:
     dtype = rope.dtype
     heads: dict[str, Any] = {name: getattr(rope, name) for name in ("dtype", "heads", "kv_heads", "head_dim")}
+    pages = {name: getattr(attention, name) for name in ("layout", "page_size", "cache_dtype")}
     norm = Norm(dtype=dtype, width=width, eps=1e-5 if plain else 0.3, offset=0.0 if plain else 1.0)
     keep, add = Keep(dtype=dtype, width=width), Add(dtype=dtype, width=width)
 
@@ -161,7 +167,7 @@ def _layer(
     return (
         *(keep, norm, linear(width, rope.packed_width), SplitHeads(**heads)),
         *(() if plain else (HeadNorm(**heads, eps=0.1, offset=1.0),)),
-        *(rope, CacheWrite(**heads, layout=attention.layout, page_size=attention.page_size), attention),
+        *(rope, CacheWrite(**heads, **pages), attention),
         *(linear(rope.heads * rope.head_dim, width), add),
         *(keep, norm, linear(width, 2 * activation.width), activation, linear(activation.width, width), add),
         *(norm, replace(linear(width, 301), bias=False, scale=1.0 if plain else 0.5, float32_output=True)),

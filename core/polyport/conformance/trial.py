@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
@@ -60,8 +60,9 @@ def make_scene(candidate: Candidate, platform: Platform, extents: Sequence[Exten
     if cached is None:
         return Scene(steps, batch, inputs, None)
     count = getattr(cached, "layers", 1)
-    sizes = cached.kv_heads // count, cached.head_dim, cached.dtype
-    cache = KVCache(*sizes, layers=tuple(KVCache(*sizes) for _ in range(count)) if count > 1 else ())
+    cache = KVCache(cached.kv_heads // count, cached.head_dim, cached.dtype, stored_dtype=cached.cache_dtype)
+    layers = [replace(cache, host_scales=(0.6 + 0.1 * index, 1.7 - 0.2 * index)) for index in range(count)]
+    cache = replace(cache, layers=tuple(layers)) if count > 1 else layers[0]
     cache.allocate(pages, form, device)
     _fill_history(cache, batch, generator, 99.0 if candidate.kernel.needs_clean_pages else torch.nan)
     for step in steps:
@@ -69,6 +70,9 @@ def make_scene(candidate: Candidate, platform: Platform, extents: Sequence[Exten
     if isinstance(cached, PagedAttention):  # no op of the run writes this step's keys and values
         real = batch.slots >= 0
         k, v = inputs[-2:] if run[0] is cached else cached.example_inputs(batch, generator)[1:]
+        if cached.cache_dtype:  # so that it does not matter where a kernel takes them from
+            for x, scale in zip((k, v), cache.host_scales, strict=True):
+                x.copy_((x.float() / scale).to(cached.cache_dtype).float() * scale)
         cache.write(batch.slots[real], k[real], v[real])
     return Scene(steps, batch, inputs, cache)
 
@@ -154,6 +158,7 @@ def trial(candidate: Candidate, platform: Platform, extents: Sequence[Extent]) -
 
 def worst_row_error(actual: Tensor, expected: Tensor) -> float:
     """NaN counts as right only where the reference has it too: in memory that nothing wrote. So does infinity."""
+    actual, expected = actual.float(), expected.float()
     unwritten = (actual.isnan() & expected.isnan()) | (actual.isinf() & (actual == expected))
-    actual, expected = (x.float().masked_fill(unwritten, 0).reshape(len(x), -1) for x in (actual, expected))
+    actual, expected = (x.masked_fill(unwritten, 0).reshape(len(x), -1) for x in (actual, expected))
     return ((actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-6)).max().item()

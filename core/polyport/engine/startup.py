@@ -10,6 +10,7 @@ import torch
 from polyport.batch import RowKind
 from polyport.checkpoint.architecture import choose_dtype, read_config
 from polyport.checkpoint.files import ModelFiles, reporting
+from polyport.checkpoint.precision import lower_precision
 from polyport.checkpoint.tensors import RandomTensors, StoredTensors, TensorSource, fill_weights, leave_unloaded
 from polyport.engine.capacity import Capacity, check_room, fit_capacity
 from polyport.engine.drafts import Drafter, Lookup
@@ -85,6 +86,7 @@ def bind_model(
         model = build_model(kind, config, dtype, files, options)
         wholes, lora = model.weights(), Lora(model, options) if options.enable_lora else None
         ranks.split(model)
+        lower_precision(model, options, platform)
         if lora:
             lora.attach(ranks.after_sampling())
         return model, wholes, lora

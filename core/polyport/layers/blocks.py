@@ -95,7 +95,7 @@ class Blocks:
             q, gate = torch.arange(2 * q_width).view(rope.heads, 2, -1).unbind(1)
             order = torch.cat([gate.flatten(), q.flatten(), 2 * q_width + torch.arange(2 * kv_width)])
         norm = self.op(HeadNorm, **heads, eps=self.norm_eps, offset=self.norm_offset)
-        cache = KVCache(rope.kv_heads, rope.head_dim, self.dtype)
+        cache = KVCache(rope.kv_heads, rope.head_dim, self.dtype, name=name)
         return [
             self.linear(self.width, parts, order, bias=qkv_bias),
             *[self.split(q_width, rope.packed_width)] * gated,

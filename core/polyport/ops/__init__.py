@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from polyport.ops.attention import Attention, AttentionOp, PagedAttention
-from polyport.ops.base import Op, Step, Tensors
+from polyport.ops.base import MatrixOp, Op, Step, Tensors
 from polyport.ops.cache import CacheOp, CacheWrite, PageCopy
 from polyport.ops.dense import Embedding, GatedActivation, Linear, PlainActivation
 from polyport.ops.experts import Experts
@@ -27,9 +27,9 @@ OPS: tuple[type[Op], ...] = (
 
 __all__ = [
     "OPS", "AdaptedEmbedding", "Add", "Attention", "AttentionOp", "CacheOp", "CacheWrite", "CausalConv", "DeltaRule",
-    "Embedding", "Experts", "Gate", "GatedActivation", "HeadNorm", "HeadsOp", "Keep", "Linear", "LowRank", "Norm",
-    "Op", "PageCopy", "PagedAttention", "PlainActivation", "RecurrentOp", "Rope", "Sample", "Scale", "Split",
-    "SplitHeads", "Step", "Swap", "Tensors", "TokenMask", "bind",
+    "Embedding", "Experts", "Gate", "GatedActivation", "HeadNorm", "HeadsOp", "Keep", "Linear", "LowRank",
+    "MatrixOp", "Norm", "Op", "PageCopy", "PagedAttention", "PlainActivation", "RecurrentOp", "Rope", "Sample",
+    "Scale", "Split", "SplitHeads", "Step", "Swap", "Tensors", "TokenMask", "bind",
 ]  # fmt: skip
 
 

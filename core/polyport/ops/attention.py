@@ -11,6 +11,7 @@ from polyport.errors import OptionError
 from polyport.ops.base import Op, Step, Tensors
 from polyport.ops.cache import CacheOp
 from polyport.ops.stack import HeadsOp
+from polyport.quantization import FP8
 from polyport.weights import Shape
 
 _QUERIES_AT_ONCE = 128
@@ -165,3 +166,6 @@ class PagedAttention(AttentionOp, CacheOp):
         for index, case in enumerate(super().cases(dtype)):
             layout, page_size = formats[index % len(formats)]
             yield replace(case, layout=layout, page_size=page_size)  # type: ignore[call-arg]
+        narrow = cls(dtype=dtype, heads=4, kv_heads=2, head_dim=128, scale=128**-0.5, cache_dtype=FP8)
+        yield narrow
+        yield replace(narrow, heads=6, head_dim=64, window=(40, 0), softcap=2.0, sinks=True, layout="HND")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -12,6 +13,7 @@ from torch import Tensor
 from polyport.adapters import Bank
 from polyport.batch import Batch
 from polyport.kv_cache import KVCache
+from polyport.quantization import Quantization
 from polyport.state import State
 from polyport.weights import Shape, Weight
 
@@ -100,6 +102,23 @@ class Op:
     def _random_view(self, rows: int, width: int, generator: torch.Generator) -> Tensor:
         """Some columns of a wider tensor."""
         return self._random((rows, width + 48), generator)[:, 16 : 16 + width]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatrixOp(Op):
+    """An op whose matrices may be kept in 8 bits. It is defined on the values that they stand for."""
+
+    quantization: Quantization | None = None
+
+    @property
+    def tolerance(self) -> float:
+        return math.hypot(super().tolerance, self.quantization.tolerance if self.quantization else 0)
+
+    def declare_weights(self) -> dict[str, Weight]:
+        weights = super().declare_weights()
+        for weight in weights.values():
+            weight.quantization = self.quantization if len(weight.shape) > 1 else None
+        return weights
 
 
 @dataclass(eq=False)

@@ -10,6 +10,7 @@ from polyport.batch import Batch
 from polyport.kv_cache import CacheFormat, CacheLayout
 from polyport.ops.base import Op, Step, Tensors
 from polyport.ops.stack import HeadsOp
+from polyport.quantization import FP8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +21,16 @@ class CacheOp(HeadsOp):
 
     layout: CacheLayout = CacheFormat.layout
     page_size: int = CacheFormat.page_size
+    cache_dtype: torch.dtype | None = None
+    """An 8-bit float. The cache then holds keys and values divided by its `scales`, and clamped to that type's range.
+
+    Attention may take this step's own keys and values from its inputs, as they were before rounding.
+    """
+
+    @property
+    def tolerance(self) -> float:
+        """A value that lies between two of so few can round either way."""
+        return 0.06 if self.cache_dtype else super().tolerance
 
 
 def in_format(ops: Iterable[Op], form: CacheFormat) -> tuple[Op, ...]:
@@ -50,6 +61,8 @@ class CacheWrite(CacheOp):
         yield cls(dtype=dtype, heads=3, kv_heads=3, head_dim=72, layout="HND", page_size=32)
         yield cls(dtype=dtype, heads=12, kv_heads=12, head_dim=64, layers=4)
         yield cls(dtype=dtype, heads=6, kv_heads=6, head_dim=72, layers=3, layout="HND")
+        yield cls(dtype=dtype, heads=4, kv_heads=2, head_dim=128, cache_dtype=FP8)
+        yield cls(dtype=dtype, heads=6, kv_heads=6, head_dim=64, layers=3, layout="HND", cache_dtype=FP8)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from polyport.batch import Batch
-from polyport.ops.base import Op, Step, Tensors
+from polyport.ops.base import MatrixOp, Op, Step, Tensors
+from polyport.quantization import CASES
 from polyport.weights import Shape
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
@@ -27,7 +28,7 @@ def _fewer(rows: int) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Embedding(Op):
+class Embedding(MatrixOp):
     """int64 token ids -> rows of the table."""
 
     name = "embedding"
@@ -54,10 +55,11 @@ class Embedding(Op):
     def cases(cls, dtype: torch.dtype) -> Iterator[Op]:
         yield cls(dtype=dtype, vocabulary=512, width=128)
         yield cls(dtype=dtype, vocabulary=77, width=50)
+        yield from (cls(dtype=dtype, vocabulary=77, width=200, quantization=each) for each in CASES[:3])
 
 
 @dataclass(frozen=True, kw_only=True)
-class Linear(Op):
+class Linear(MatrixOp):
     """x -> (x @ weight.T + bias) * scale."""
 
     name = "linear"
@@ -91,6 +93,10 @@ class Linear(Op):
         yield cls(dtype=dtype, in_features=256, out_features=128)
         yield cls(dtype=dtype, in_features=2100, out_features=70, bias=True)
         yield cls(dtype=dtype, in_features=33, out_features=131, scale=0.25, float32_output=True)
+        for each in CASES:
+            yield cls(dtype=dtype, in_features=384, out_features=144, bias=True, quantization=each)
+        for each in CASES[:3]:
+            yield cls(dtype=dtype, in_features=150, out_features=70, scale=0.5, float32_output=True, quantization=each)
 
 
 @dataclass(frozen=True, kw_only=True)

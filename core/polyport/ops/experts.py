@@ -9,13 +9,14 @@ from torch import Tensor
 
 from polyport.batch import Batch
 from polyport.errors import OptionError
-from polyport.ops.base import Op, Step, Tensors
+from polyport.ops.base import MatrixOp, Op, Step, Tensors
 from polyport.ops.dense import ACTIVATIONS, Activation
+from polyport.quantization import CASES
 from polyport.weights import Shape
 
 
 @dataclass(frozen=True, kw_only=True)
-class Experts(Op):
+class Experts(MatrixOp):
     """[the shared expert's output,] x, float32 router logits -> the weighted sum of the experts' outputs.
 
     Inputs are contiguous. A row takes the `top_k` experts with the largest logits, the lowest index among equals, and
@@ -82,3 +83,4 @@ class Experts(Op):
         yield cls(dtype=dtype, width=128, inner=64, experts=8, top_k=2)
         yield cls(dtype=dtype, width=64, inner=96, experts=20, top_k=4, shared=True)
         yield cls(dtype=dtype, width=50, inner=21, experts=5, top_k=3, activation="gelu_tanh", renormalise=False)
+        yield from (cls(dtype=dtype, width=256, inner=160, experts=4, top_k=2, quantization=each) for each in CASES[:3])

@@ -63,7 +63,8 @@ class BoundOps:
         reach = self._rope and (self._rope.max_positions, bool(self._rope.sections))
         self._batch_limits = pages, self.page_size, self.platform.device, reach
         if cached:
-            self.cache = KVCache(cached[0].op.kv_heads, cached[0].op.head_dim, ops[0].dtype)
+            first = cached[0].op
+            self.cache = KVCache(first.kv_heads, first.head_dim, first.dtype, stored_dtype=first.cache_dtype)
             self.cache.allocate(
                 pages, self._binding.cache_format, self.platform.device, self._binding.needs_clean_pages
             )

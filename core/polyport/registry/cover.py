@@ -11,6 +11,7 @@ from polyport.batch import MOST_VERIFY_ROWS, RowKind
 from polyport.errors import BindingError
 from polyport.ops import Embedding, Linear, Op
 from polyport.platform import Platform
+from polyport.quantization import Quantization
 from polyport.registry.discovery import Catalogue
 from polyport.registry.kernel import Candidate, candidates
 from polyport.registry.reference import reference_kernel
@@ -19,12 +20,12 @@ from polyport.weights import PLAIN, Shape, WeightLayout
 
 Refusals = dict[str, list[str]]
 """Kernels that were tried first, with their reasons for declining."""
-LayoutKey = tuple[str, str, Shape]
+LayoutKey = tuple[str, str, Shape, Quantization | None]
 
 
 def layout_key(op: Op, shape: Shape) -> LayoutKey:
     """Matrices with equal keys have one layout. So all layers agree, and so do a head and the embedding tied to it."""
-    return op.role, Linear.name if isinstance(op, Embedding) else op.name, shape
+    return op.role, Linear.name if isinstance(op, Embedding) else op.name, shape, getattr(op, "quantization", None)
 
 
 @dataclass
