@@ -109,6 +109,12 @@ class KVCache:
                 rows = (rows.float() / scale).clamp(-largest, largest).to(self.stored_dtype)
             pool[slots // page_size, slots % page_size] = rows.reshape(-1, *pool.shape[2:])
 
+    def clear(self, pages: Tensor) -> None:
+        """Zero these pages, of each of `layers` too."""
+        for cache in self.layers or (self,):
+            for pool in (cache.keys, cache.values):
+                (pool.view(torch.uint8) if pool.itemsize == 1 else pool).index_fill_(0, pages, 0)  # it lacks float8
+
     def copy(self, sources: Tensor, targets: Tensor) -> None:
         for pool in (self.keys, self.values):
             pool[targets] = pool[sources]

@@ -17,6 +17,7 @@ from polyport.engine.logprobs import PendingLogprobs, to_host
 from polyport.engine.penalties import Draw, Penalties, adjusts_logits
 from polyport.engine.replays import Replays
 from polyport.engine.scheduler import Schedule
+from polyport.engine.scrubbing import Scrubber
 from polyport.layers.chain import Chain
 from polyport.layers.model import Model
 from polyport.lora.head import AdaptedHead
@@ -53,9 +54,10 @@ class Runner:
         capacity: Capacity,
         replay: bool,
         samples: bool,
+        scrubber: Scrubber,
     ) -> None:
         """Only the last stage of a pipeline `samples`."""
-        self.samples = samples
+        self.samples, self._scrubber = samples, scrubber
         self._model, self._sample, self.lora, self._platform = model, sample, lora, platform
         self._inputs = inputs = InputBuilder(model, platform, capacity)
         kinds, heads = RowKind.ANY if replay else RowKind(0), model.draft_heads
@@ -79,11 +81,13 @@ class Runner:
 
     def pass_on(self, schedule: Schedule[Answer]) -> None:
         """Launch a step on a stage that does not sample."""
+        self._scrubber.before(schedule)
         shape = self.replays.shape_for(schedule)
         run = self.replays.get(shape).model.replay if shape else self._model
         run(self._inputs.build(schedule, shape).batch)
 
     def launch(self, schedule: Schedule[Answer]) -> Launched:
+        self._scrubber.before(schedule)
         for answer in schedule.admitted:
             self._penalties.admit(answer)
             unusual = answer.params.logprobs is not None or adjusts_logits(answer.params) or self._own_head([answer])

@@ -16,6 +16,7 @@ from polyport.engine.capacity import Capacity, check_room, fit_capacity
 from polyport.engine.drafts import Drafter, Lookup
 from polyport.engine.engine import Engine
 from polyport.engine.runner import Runner
+from polyport.engine.scrubbing import Scrubber
 from polyport.errors import OutOfMemoryError
 from polyport.layers.chain import Chain
 from polyport.layers.model import Model
@@ -132,7 +133,10 @@ def warm_up(
             state.allocate(capacity.states, op.state_shape, op.stored_dtype, platform.device)
         if model.tower:
             model.tower.start(platform, replay)
-        runner = Runner(model, bound.sample, bound.mask, bound.lora, platform, capacity, replay, ranks.samples)
+        scrubber = Scrubber(model.caches(), platform, capacity.page_size, bound.binding.kinds_needing_clean_pages)
+        runner = Runner(
+            model, bound.sample, bound.mask, bound.lora, platform, capacity, replay, ranks.samples, scrubber
+        )
         runner.replays.shapes = ranks.common(runner.replays.shapes)  # padding must be the same on all
         if platform.records_at_start:
             runner.record_all()

@@ -46,12 +46,18 @@ class Binding:
     """For each distinct sequence of ops."""
     layouts: dict[LayoutKey, WeightLayout]
 
-    @cached_property
+    @property
     def needs_clean_pages(self) -> bool:
-        mixed = (choice for table in self.tables.values() for choices in table.values() for choice in choices)
-        return any(
-            each.candidate.kernel.needs_clean_pages for choice in mixed for each in choice.routes.values() or [choice]
-        )
+        return bool(self.kinds_needing_clean_pages)
+
+    @cached_property
+    def kinds_needing_clean_pages(self) -> RowKind:
+        kinds = RowKind(0)
+        for phase, choices in (entry for table in self.tables.values() for entry in table.items()):
+            for own, leaf in (route for each in choices for route in (each.routes or {phase: each}).items()):
+                if leaf.candidate.kernel.needs_clean_pages:
+                    kinds |= own.kinds
+        return kinds
 
     def choices(self) -> Iterator[tuple[Phase, Choice]]:
         """Every entry for a step with one kind of row, with attention listed by the length of a sequence."""

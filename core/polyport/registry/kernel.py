@@ -72,7 +72,7 @@ class Kernel:
     replans: ClassVar[bool] = False
     """Only `run` can be recorded. `replan` then takes the place of `plan`, on the host, before each replay."""
     needs_clean_pages: ClassVar[bool] = False
-    """It cannot bear NaN in the unused part of a page, so the pool must start as zeros."""
+    """It cannot bear NaN in the unused part of a page, so a page is zeroed for each new owner."""
     reads_shared_once: ClassVar[bool] = False
     """It uses `Batch.shared`. The engine looks for shared prefixes only if some kernel does."""
     custom_layouts: ClassVar[tuple[CustomLayout, ...]] = ()

@@ -1,0 +1,51 @@
+"""A request whose activations overflow gets nonsense, and must be the only one that does."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from polyport.batch import RowKind
+from polyport.kv_cache import CacheFormat
+from polyport.registry.discovery import open_platform
+from standins import nvidia, xpu
+from support.tiny_models import VOCABULARY, as_prompts, random_tokens
+from support.vendor_checks import assert_results_match, greedy, open_model
+
+OVERFLOWS = VOCABULARY - 1
+
+
+@pytest.fixture
+def overflowing(checkpoints, tmp_path, monkeypatch):
+    """Gives one token of a family an embedding that is too large for float16."""
+
+    def edit(family):
+        folder = checkpoints.edited(tmp_path, family)
+        stored = load_file(folder / "model.safetensors")
+        stored["model.embed_tokens.weight"][OVERFLOWS] = 1e6
+        save_file(stored, folder / "model.safetensors")
+        monkeypatch.setattr(checkpoints, "folder", lambda _: folder)
+
+    return edit
+
+
+@pytest.mark.parametrize("family", ["llama-128", "swiftkv-128"])
+@pytest.mark.parametrize(
+    ("vendor", "setup", "backend", "kinds"),
+    [
+        (xpu, "Intel GPU", None, RowKind.DECODE | RowKind.CONTINUED),
+        (nvidia, "sm90", "attention.prompt=fa3,attention.decode=sdpa", RowKind.CONTINUED),
+    ],
+    ids=["xpu", "fa3"],
+)
+def test_later_owners_of_its_pages_are_unharmed(checkpoints, overflowing, family, vendor, setup, backend, kinds):
+    """The first ends its prompt in one such page, and the second decodes into another."""
+    overflowing(family)
+    with vendor.SETUPS[setup]():
+        platform = open_platform(vendor.DEVICE)
+        platform.cache_format = CacheFormat("NHD", 64)
+        with open_model(checkpoints, family, platform, backend=backend, enable_prefix_caching=False) as llm:
+            [spoilt] = llm.generate(as_prompts([OVERFLOWS] * 256), greedy(1))
+            results = llm.generate(as_prompts(random_tokens(105, 0), random_tokens(62, 1)), greedy(5))
+            assert llm.binding.kinds_needing_clean_pages & ~RowKind.FRESH == kinds
+    assert all(torch.tensor(each.logprob).isnan() for each in spoilt.outputs[0].logprobs[0].values())
+    assert_results_match(checkpoints, family, results)
