@@ -1,4 +1,4 @@
-"""Matrices kept in 8 bits: each value times the float32 scale of its block."""
+"""Matrices kept in 8 bits: each value times the scale of its block."""
 
 from dataclasses import dataclass
 
@@ -19,6 +19,7 @@ class Quantization:
     """The columns that share a scale, or None for a whole row. The last block may be short."""
     rounds_inputs: bool = True
     """A kernel may round its inputs to the same type, with scales that it finds from their values."""
+    scale_dtype: torch.dtype = torch.float32
 
     @property
     def tolerance(self) -> float:
@@ -33,7 +34,7 @@ class Quantization:
         (rows, columns), is_float = dense.shape, self.dtype.is_floating_point
         largest = torch.finfo(self.dtype).max if is_float else torch.iinfo(self.dtype).max
         values = torch.empty_like(dense, dtype=self.dtype)
-        scales = dense.new_empty((rows, self.blocks(columns)), dtype=torch.float32)
+        scales = dense.new_empty((rows, self.blocks(columns)), dtype=self.scale_dtype)
         for own, own_values, own_scales in zip(*_in_pieces(dense, values, scales), strict=True):
             blocks = self._in_blocks(own)
             own_scales.copy_(blocks.abs().amax(2).clamp(min=1e-30) / largest)
@@ -57,6 +58,6 @@ def _in_pieces(*matrices: Tensor) -> list[tuple[Tensor, ...]]:
     return [matrix.split(max(_VALUES_AT_ONCE // matrices[0].shape[1], 1)) for matrix in matrices]
 
 
-SCHEMES = {"fp8": Quantization(FP8), "int8": Quantization(torch.int8, block=32)}
+SCHEMES = {"fp8": Quantization(FP8), "int8": Quantization(torch.int8, block=32, scale_dtype=torch.bfloat16)}
 """What the option `quantization` makes of 16-bit weights."""
 CASES = (*SCHEMES.values(), Quantization(FP8, block=128), Quantization(FP8, rounds_inputs=False))

@@ -49,6 +49,13 @@ class WeightLayout:
         """Some rows of the dense matrix, for a tied embedding."""
         return packed.index_select(0, indices)
 
+    def pack_scales(self, scales: Tensor) -> Tensor:
+        """Those of a matrix in 8 bits, from [rows, blocks]."""
+        return scales
+
+    def scale_rows(self, packed: Tensor, shape: Shape, indices: Tensor) -> Tensor:
+        return packed.index_select(0, indices)
+
 
 PLAIN = WeightLayout()
 
@@ -72,11 +79,13 @@ class Weight:
     """If so, `data` has its type, and `dtype` is that of `dense` and `rows`."""
     data: Tensor = field(init=False, repr=False)
     scales: Tensor | None = field(default=None, init=False, repr=False)
+    """As the layout packs them."""
 
     @property
     def nbytes(self) -> int:
         if self.quantization:
-            return self.shape[0] * (self.shape[1] + 4 * self.quantization.blocks(self.shape[1]))
+            scale_bytes = self.quantization.blocks(self.shape[1]) * self.quantization.scale_dtype.itemsize
+            return self.shape[0] * (self.shape[1] + scale_bytes)
         return torch.Size(self.shape).numel() * self.dtype.itemsize
 
     def shared(self, share: Selection) -> "Weight":
@@ -88,22 +97,24 @@ class Weight:
 
     def fill(self, dense: Tensor) -> None:
         if self.quantization:
-            dense, self.scales = self.quantization.encode(dense)
+            dense, scales = self.quantization.encode(dense)
+            self.scales = self.layout.pack_scales(scales)
         self.data = self.layout.pack(dense)
 
     def fill_randomly(self, generator: torch.Generator) -> None:
         self.fill(randomise(self.layout.staging(self.shape, self.dtype, generator.device), generator))
 
     def dense(self) -> Tensor:
-        return self._decoded(self.layout.unpack(self.data, self.shape), slice(None))
+        return self._decoded(self.layout.unpack(self.data, self.shape))
 
     def rows(self, indices: Tensor) -> Tensor:
         return self._decoded(self.layout.rows(self.data, self.shape, indices), indices)
 
-    def _decoded(self, values: Tensor, rows: Tensor | slice) -> Tensor:
+    def _decoded(self, values: Tensor, rows: Tensor | None = None) -> Tensor:
         if self.quantization is None or self.scales is None:
             return values
-        return self.quantization.decode(values, self.scales[rows], self.dtype)
+        rows = torch.arange(self.shape[0], device=values.device) if rows is None else rows
+        return self.quantization.decode(values, self.layout.scale_rows(self.scales, self.shape, rows), self.dtype)
 
     def blocks(self, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """These rows, a few at a time, each block with its place among them. Any outside the matrix is clamped."""
