@@ -76,6 +76,8 @@ class Platform(ABC):
     """Ascending row counts. A decode step is padded to the next one, and replayed from its recording."""
     prompt_replay_sizes: tuple[int, ...] = ()
     """The same for a step of a few short prompts."""
+    least_shared_saving: int = 8192
+    """Kernels are told of shared prefixes only if that spares them reading this many tokens."""
     isolates_probes: bool = True
     """Probe in a second process, which opens this platform for itself."""
     records_at_start: bool = True

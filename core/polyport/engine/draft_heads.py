@@ -58,15 +58,15 @@ class HeadDrafter(Drafter):
 
     def prepare(self, shape: StepShape | None) -> None:
         """Before the model's step is built, since recording uses the same buffers."""
-        if shape and (shape := shape._replace(adapted=False)) in self.replays[0].shapes:
-            self.replays[0].get(shape)
+        if shape and shape.basic in self.replays[0].shapes:
+            self.replays[0].get(shape.basic)
 
     def follow(
         self, batch: Batch, shape: StepShape | None, hidden: Tensor, next_tokens: np.ndarray, frontiers: list[Frontier]
     ) -> None:
         """Take in every row of the model's step, each with the token after it. Then draft from each frontier."""
         batch.token_ids.copy_(self._platform.upload(next_tokens.clip(max=self._last_token)))  # adapters add more
-        hidden = self._take_turn(0, batch, shape and shape._replace(adapted=False), hidden)
+        hidden = self._take_turn(0, batch, shape and shape.basic, hidden)
         self._drafts, tokens = {}, batch.token_ids
         for turn in range(self._capacity.drafts):
             going = [index for index, each in enumerate(frontiers) if self._has_room(each, turn)]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from polyport.adapters import AdapterRows
-from polyport.batch import Batch, RowKind
+from polyport.batch import Batch, RowKind, SharedPrefixes
 from polyport.engine.answer import Answer
 from polyport.engine.capacity import Capacity
 from polyport.engine.images import ImageRows
@@ -25,6 +25,7 @@ PROMPT_SEQUENCES = 9
 """In a replayed step of prompts: up to eight, and one sequence that takes up the rest of the rows."""
 _ADAPTER_ARRAYS = ("adapter slots", "adapter order", "adapter starts")
 _OUTPUT_ADAPTER_ARRAYS = tuple(f"output {name}" for name in _ADAPTER_ARRAYS)
+_SHARING_ARRAYS = tuple(f"shared {name}" for name in SharedPrefixes._fields)
 _GREEDY = (0, 0, 1, 0)
 _LEAST = 1e-6
 """A temperature or top_p above 0 is raised to this, since float32 could lose a smaller one."""
@@ -37,6 +38,12 @@ class StepShape(NamedTuple):
     rows: int
     sequences: int
     adapted: bool = False
+    shared: bool = False
+
+    @property
+    def basic(self) -> "StepShape":
+        """Its arrays are in the same places, so what ignores adapters and sharing needs no other recording."""
+        return self._replace(adapted=False, shared=False)
 
 
 class StepInputs(NamedTuple):
@@ -131,6 +138,9 @@ class InputBuilder:
             if "outputs" in extra:
                 arrays = AdapterRows.arrays(slots[extra["outputs"]], self._capacity.adapters)
                 extra.update(zip(_OUTPUT_ADAPTER_ARRAYS, arrays, strict=True))
+        if shape.shared if shape else schedule.shared:
+            groups = SharedPrefixes.arrays(schedule.shared, layout.kinds.count(RowKind.DECODE))
+            extra.update(zip(_SHARING_ARRAYS, groups, strict=True))
         # A padding prompt with no rows points at its neighbour's last, and must not take that seat.
         seats = layout.seats if shape and has_prompts else layout.row_seats[sampled]
         inputs, device_seats = self._send(layout, token_ids, positions, seats, layout.indices[sampled], extra)
@@ -207,6 +217,8 @@ class InputBuilder:
             if names[0] in sent:
                 slots_sent, order, groups = map(sent.__getitem__, names)
                 optional["adapters"] = AdapterRows(extra[names[0]], slots_sent, order, groups, optional.get("adapters"))
+        if _SHARING_ARRAYS[0] in sent:
+            optional["shared"] = SharedPrefixes(*map(sent.__getitem__, _SHARING_ARRAYS))
         if self._images and "images" in sent:
             optional["image_embeddings"] = sent["images"], self._images.values[: len(slots)]
         used, table = (

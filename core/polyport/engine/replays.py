@@ -15,6 +15,7 @@ from polyport.layers.model import Model
 from polyport.platform import Platform
 from polyport.progress import progress_bar
 from polyport.recording import Recording
+from polyport.registry.kernel import Kernel
 from polyport.vision.tower import Tower
 
 
@@ -39,6 +40,7 @@ class Replays:
     ) -> None:
         self._run, self._choose, self._inputs = run, choose, inputs
         self._chains = _chains(module)
+        self._warms = platform.records_at_start
         self._made: dict[StepShape, Replay] = {}
         shapes = [
             StepShape(kind, size, size)
@@ -52,6 +54,13 @@ class Replays:
         self._takes_adapters = bool(capacity.adapters) and isinstance(module, Model)
         most_adapted = capacity.replayed_adapter_rows * self._takes_adapters
         shapes += [shape._replace(adapted=True) for shape in shapes if shape.rows <= most_adapted]
+        self.reads_shared = isinstance(module, Model) and any(
+            self._reads_shared(StepShape(kind, capacity.sequences, capacity.sequences))
+            for kind in (RowKind.DECODE, RowKind.DECODE | RowKind.PROMPT)
+        )
+        if self.reads_shared:
+            decoding = [shape for shape in shapes if shape.kind is RowKind.DECODE and shape.rows > 1]
+            shapes += [shape._replace(shared=True) for shape in decoding if self._reads_shared(shape)]
         self.shapes = [shape for shape in shapes if shape.kind in kinds]
         if self.shapes:
             self._recorder = platform.recorder()
@@ -61,7 +70,9 @@ class Replays:
         rows, chunks = len(schedule.decodes) + schedule.drafts, schedule.chunks
         adapted = self._takes_adapters and schedule.is_adapted
         if not chunks:
-            return self.fitting(RowKind.VERIFY if schedule.drafts else RowKind.DECODE, rows, adapted)
+            shape = self.fitting(RowKind.VERIFY if schedule.drafts else RowKind.DECODE, rows, adapted)
+            sharing = shape._replace(shared=True) if shape and schedule.shared else None
+            return sharing if sharing and sharing in self.shapes else shape
         unusual = any(not chunk.samples or chunk.sequence.scores_prompt for chunk in chunks)
         if rows or unusual or len(chunks) >= PROMPT_SEQUENCES:
             return None
@@ -75,6 +86,8 @@ class Replays:
     def get(self, shape: StepShape) -> Replay:
         """Recording uses the step's buffers, so call this before building the step's own inputs."""
         if shape not in self._made:
+            if self._warms:
+                self._run_plainly(shape)
             inputs, choose = self._inputs.build(Schedule(), shape), self._choose
             model = Recording(self._recorder, self._run, inputs.batch)
             choice = choose and Recording(
@@ -88,21 +101,32 @@ class Replays:
         return Recording(self._recorder, function, batch)
 
     def record_all(self) -> None:
-        """Largest first, so that the others fit in its memory."""
-        with progress_bar("Recording steps", len(self.shapes), "size") as bar:
-            for shape in sorted(self.shapes, key=lambda shape: -shape.rows):
-                inputs = self._inputs.build(Schedule(), shape)
-                hidden = self._run(inputs.batch)
-                if self._choose:
-                    self._choose(inputs.batch, hidden, inputs)
+        """Largest first, so that the others fit in its memory. Shapes with sharing wait until a step needs them."""
+        shapes = sorted(self.shapes, key=lambda shape: -shape.rows)
+        if sharing := next((shape for shape in shapes if shape.shared), None):
+            self._run_plainly(sharing)
+        shapes = [shape for shape in shapes if not shape.shared]
+        with progress_bar("Recording steps", len(shapes), "size") as bar:
+            for shape in shapes:
                 self.get(shape)
                 bar.update()
 
+    def _run_plainly(self, shape: StepShape) -> None:
+        """On padding alone. It compiles and loads the kernels, which a capture must not do."""
+        inputs = self._inputs.build(Schedule(), shape)
+        hidden = self._run(inputs.batch)
+        if self._choose:
+            self._choose(inputs.batch, hidden, inputs)
+
+    def _kernels(self, shape: StepShape) -> list[Kernel]:
+        return [kernel for chain in self._chains for kernel, *_ in chain.kernels(shape.kind, shape.rows, shape.adapted)]
+
+    def _reads_shared(self, shape: StepShape) -> bool:
+        return any(kernel.reads_shared_once for kernel in self._kernels(shape))
+
     def _worth_recording(self, shape: StepShape) -> bool:
         """A kernel between segments costs a copy, and keeps its memory for good."""
-        kernels = [
-            kernel for chain in self._chains for kernel, *_ in chain.kernels(shape.kind, shape.rows, shape.adapted)
-        ]
+        kernels = self._kernels(shape)
         working = [
             kernel for kernel in kernels if not all(op is None or op.free or not op.needs_kernel for op in kernel.ops)
         ]

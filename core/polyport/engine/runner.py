@@ -18,6 +18,7 @@ from polyport.engine.penalties import Draw, Penalties, adjusts_logits
 from polyport.engine.replays import Replays
 from polyport.engine.scheduler import Schedule
 from polyport.engine.scrubbing import Scrubber
+from polyport.engine.sharing import PrefixFinder
 from polyport.layers.chain import Chain
 from polyport.layers.model import Model
 from polyport.lora.head import AdaptedHead
@@ -63,6 +64,7 @@ class Runner:
         kinds, heads = RowKind.ANY if replay else RowKind(0), model.draft_heads
         self.replays = Replays(model, model, inputs, platform, capacity, kinds, self._choose if samples else None)
         self.head_drafter = HeadDrafter(heads, sample, inputs, platform, capacity, replay) if heads else None
+        self._prefixes = PrefixFinder(capacity.page_size, platform.least_shared_saving)
         self._penalties = Penalties(platform, capacity.sequences, capacity.max_len)
         self._constraints = Constraints(mask, platform, max(capacity.sequences, capacity.verify_rows, PROMPT_SEQUENCES))
         self._masked_choices: dict[StepShape, Recording] = {}
@@ -82,7 +84,7 @@ class Runner:
     def pass_on(self, schedule: Schedule[Answer]) -> None:
         """Launch a step on a stage that does not sample."""
         self._scrubber.before(schedule)
-        shape = self.replays.shape_for(schedule)
+        shape = self._shape_for(schedule)
         run = self.replays.get(shape).model.replay if shape else self._model
         run(self._inputs.build(schedule, shape).batch)
 
@@ -97,7 +99,7 @@ class Runner:
         plain = all(self._is_plain[answer.seat] for answer in launched.answers)
         masked = any(answer.params.structured_outputs for answer in launched.answers)
         tokens, waits = None, schedule.drafts or self.head_drafter
-        if shape := self.replays.shape_for(schedule):
+        if shape := self._shape_for(schedule):
             replay = self.replays.get(shape)
             if self.head_drafter:
                 self.head_drafter.prepare(shape)
@@ -137,6 +139,11 @@ class Runner:
         if masked and launched.tokens is not None:
             self._constraints.remember(launched.tokens, launched.fence)
         return launched
+
+    def _shape_for(self, schedule: Schedule[Answer]) -> StepShape | None:
+        if self.replays.reads_shared:
+            schedule.shared = self._prefixes.find([] if schedule.drafts else schedule.decodes)
+        return self.replays.shape_for(schedule)
 
     def _own_head(self, answers: list[Answer]) -> AdaptedHead | None:
         return (

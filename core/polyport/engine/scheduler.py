@@ -76,6 +76,8 @@ class Schedule(Generic[S]):
     """That is why no more were admitted."""
     moves: list[tuple[int, dict[int, int]]] = field(default_factory=list)
     """The source and the targets of each sequence's recurrent state."""
+    shared: list[tuple[list[int], int]] = field(default_factory=list)
+    """Groups of decodes, each with the tokens that they share. The runner fills it in."""
 
     def __bool__(self) -> bool:
         return bool(self.decodes or self.chunks)

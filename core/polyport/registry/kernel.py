@@ -73,7 +73,7 @@ class Kernel:
     """Only `run` can be recorded. `replan` then takes the place of `plan`, on the host, before each replay."""
     needs_clean_pages: ClassVar[bool] = False
     """It cannot bear NaN in the unused part of a page, so a page is zeroed for each new owner."""
-    reads_shared_once: ClassVar[bool] = False
+    reads_shared_once: bool = False
     """It uses `Batch.shared`. The engine looks for shared prefixes only if some kernel does."""
     custom_layouts: ClassVar[tuple[CustomLayout, ...]] = ()
     """Cache layouts that it brings. Claiming `layout` covers these and the plain ones, and no others."""

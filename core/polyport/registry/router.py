@@ -21,6 +21,7 @@ class Router(Kernel):
         super().__init__(ops, platform)
         self._kernels = {(phase.kinds, phase.rows.start): kernel for phase, kernel in kernels.items()}
         self._band_starts = sorted({start for _, start in self._kernels})
+        self.reads_shared_once = any(kernel.reads_shared_once for kernel in kernels.values())
 
     def plan(self, batch: Batch) -> list[Part]:
         decodes = batch.kinds.count(RowKind.DECODE)
