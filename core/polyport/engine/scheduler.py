@@ -132,6 +132,14 @@ class Scheduler(Generic[S]):
         self._waiting.pop(sequence, None)
         self._full = False
 
+    def preempt(self, sequence: S) -> None:
+        """It gives up all that it holds, and goes to the front of the queue."""
+        self._vacate(sequence)
+        self._waiting[sequence] = None
+        self._waiting.move_to_end(sequence, last=False)
+        self._full = False
+        self.preemptions += 1
+
     def release(self) -> None:
         """In a pipeline: the last stage has launched the oldest step."""
         self._queued.popleft()
@@ -301,11 +309,7 @@ class Scheduler(Generic[S]):
         while (page := self.pool.acquire(1)) is None:
             if self._is_queued(victim := next(reversed(self._running))):
                 return False
-            self._vacate(victim)
-            self._waiting[victim] = None
-            self._waiting.move_to_end(victim, last=False)
-            self._full = False
-            self.preemptions += 1
+            self.preempt(victim)
             if victim is sequence:
                 return False
         schedule.grown.append((sequence, len(sequence.pages)))
