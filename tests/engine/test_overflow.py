@@ -21,7 +21,8 @@ def overflowing(checkpoints, tmp_path, monkeypatch):
     def edit(family):
         folder = checkpoints.edited(tmp_path, family)
         stored = load_file(folder / "model.safetensors")
-        stored["model.embed_tokens.weight"][OVERFLOWS] = 1e6
+        [embedding] = (each for name, each in stored.items() if "embed_tokens" in name)
+        embedding[OVERFLOWS] = 1e6
         save_file(stored, folder / "model.safetensors")
         monkeypatch.setattr(checkpoints, "folder", lambda _: folder)
 
@@ -49,3 +50,17 @@ def test_later_owners_of_its_pages_are_unharmed(checkpoints, overflowing, family
             assert llm.binding.kinds_needing_clean_pages & ~RowKind.FRESH == kinds
     assert all(torch.tensor(each.logprob).isnan() for each in spoilt.outputs[0].logprobs[0].values())
     assert_results_match(checkpoints, family, results)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"), [("llama", {}), ("qwen3-next", {}), ("llama", {"tensor_parallel_size": 2})]
+)
+def test_a_prefix_that_it_computed_is_computed_again(checkpoints, overflowing, family, options, caplog):
+    overflowing(family)
+    shared = random_tokens(40, 0)
+    with open_model(checkpoints, family, "cpu", **options) as llm:
+        llm.generate(as_prompts([*shared, OVERFLOWS, 1, 2]), greedy(3))
+        results = [llm.generate(as_prompts([*shared, last]), greedy(3))[0] for last in (5, 6)]
+    assert [each.num_cached_tokens for each in results] == [0, 32]
+    assert_results_match(checkpoints, family, results)
+    assert caplog.text.count("overflowed") == 1

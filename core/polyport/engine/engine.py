@@ -1,5 +1,7 @@
 """The loop: launch the next step, then collect the one before it while the device works."""
 
+import logging
+import math
 from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -14,6 +16,8 @@ from polyport.engine.scheduler import Schedule, Scheduler
 from polyport.errors import OutOfMemoryError
 from polyport.lora.store import AdapterStore
 from polyport.platform import Platform
+
+logger = logging.getLogger(__name__)
 
 
 class Statistics(NamedTuple):
@@ -40,7 +44,7 @@ class Engine:
         self._launched: deque[Launched] = deque()
         self._to_abort: list[Answer] = []
         self._advanced: list[Answer] = []
-        self._stepping = False
+        self._stepping = self._has_overflowed = False
         self.reset()
 
     @property
@@ -136,6 +140,8 @@ class Engine:
     def _collect(self, step: Launched) -> bool:
         """Returns whether an answer now has drafts."""
         step.fence.synchronize()
+        if step.checksum is not None and not math.isfinite(step.checksum):
+            self._contain_overflow()
         for answer, first, pending in step.prompt_logprobs:
             known = answer.request.prompt_logprobs
             assert known is not None
@@ -156,6 +162,13 @@ class Engine:
             drafts = self.drafter.propose(answer)
             answer.drafts = [] if answer.grammar else drafts
         return any(answer.drafts for answer in going)
+
+    def _contain_overflow(self) -> None:
+        """Within a step, NaN also spreads to a prompt's earlier rows, whose pages sound prompts may share."""
+        self.scheduler.forget_prefixes()
+        if not self._has_overflowed:
+            logger.warning("The model's activations overflowed, so some answers are nonsense. Try dtype bfloat16.")
+        self._has_overflowed = True
 
     def _settle(self, accepted: dict[Answer, range]) -> list[int]:
         for answer, rows in accepted.items():

@@ -5,7 +5,7 @@ from functools import partial
 from itertools import accumulate
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, float32
 
 from polyport.batch import Batch, RowKind
 from polyport.engine.answer import Answer
@@ -42,6 +42,8 @@ class Launched:
     """With the rows that they belong to."""
     prompt_logprobs: list[tuple[Answer, int, PendingLogprobs]] = field(default_factory=list)
     """Each with the position of its first token."""
+    checksum: Tensor | None = None
+    """Of the hidden states that sample, in a step with prompts. An overflow shows in it."""
 
 
 class Runner:
@@ -125,6 +127,9 @@ class Runner:
             if not waits:
                 self._inputs.last_tokens.index_copy_(0, inputs.seats, tokens)
             launched.tokens = to_host(tokens)
+            if schedule.chunks:
+                with self._platform.between_kernels():
+                    launched.checksum = to_host(_outputs(hidden, inputs)[:count].sum(dtype=float32))
         launched.fence = self._platform.fence()
         if waits:
             launched.fence.synchronize()

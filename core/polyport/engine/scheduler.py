@@ -43,6 +43,8 @@ class Sequence:
     adapter_slot: int = -1
     pages: list[int] = field(default_factory=list)
     page_keys: list[bytes] = field(default_factory=list)
+    epoch: int = 0
+    """The prefix cache's, for which those keys were made."""
     published: int = 0
     drafts: list[int] = field(default_factory=list)
     """Guesses for what follows `tokens`. Scheduling keeps those that its step verifies."""
@@ -114,7 +116,7 @@ class Scheduler(Generic[S]):
         self._queued: deque[set[S]] = deque()
         """In a pipeline: the sequences of each step that the last stage has yet to launch. They keep what they hold."""
         self._leaving: dict[S, None] = {}
-        self.preemptions = 0
+        self._epoch = self.preemptions = 0
 
     @property
     def running(self) -> int:
@@ -139,6 +141,10 @@ class Scheduler(Generic[S]):
         self._waiting.move_to_end(sequence, last=False)
         self._full = False
         self.preemptions += 1
+
+    def forget_prefixes(self) -> None:
+        """Later admissions get new keys, so they find nothing that is cached now or that running sequences add."""
+        self._epoch += 1
 
     def release(self) -> None:
         """In a pipeline: the last stage has launched the oldest step."""
@@ -274,6 +280,8 @@ class Scheduler(Generic[S]):
 
     def _admit(self, sequence: S) -> bool:
         """It takes the pages for its whole prompt at once, so that two long prompts cannot starve each other."""
+        if sequence.epoch != self._epoch:
+            sequence.epoch, sequence.page_keys = self._epoch, []
         shared: list[int] = []
         usable = min(sequence.reusable, len(sequence.tokens) - 1) if self._prefix_caching else 0
         for index in range(usable // self._page_size):
@@ -341,7 +349,7 @@ class Scheduler(Generic[S]):
         keys = sequence.page_keys
         if index == len(keys):
             start, stop = index * self._page_size, (index + 1) * self._page_size
-            previous = keys[-1] if keys else sequence.salt
+            previous = keys[-1] if keys else page_key(sequence.salt, [sequence.epoch])
             for position, digest in sequence.digests:
                 if start <= max(position, 0) < stop:
                     previous = page_key(previous + digest, [position])

@@ -44,6 +44,10 @@ class JournalingScheduler(Scheduler[Answer]):
         self._entries.append(("accept", self._numbers[sequence], token))
         Scheduler.accept(self, sequence, token)
 
+    def forget_prefixes(self) -> None:
+        self._entries.append(("forget_prefixes",))
+        super().forget_prefixes()
+
     def release(self) -> None:
         self._entries.append(("release",))
         super().release()
@@ -92,6 +96,9 @@ class Follower:
 
     def accept(self, number: int, token: int) -> None:
         self._scheduler.accept(self._answers[number], token)
+
+    def forget_prefixes(self) -> None:
+        self._scheduler.forget_prefixes()
 
     def release(self) -> None:
         self._scheduler.release()
