@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from polyport.errors import PolyportError
+from polyport.quick_start import collector_paused
 from polyport.results import CompletionOutput, Logprob, RequestOutput
 from polyport.sampling_params import LoRARequest, SamplingParams, StructuredOutputsParams
 
@@ -27,11 +28,13 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, which `polyport --help` should not pay.
     if name == "LLM":
-        from polyport.llm import LLM
+        with collector_paused():
+            from polyport.llm import LLM
 
         return LLM
     if name == "AsyncLLM":
-        from polyport.async_llm import AsyncLLM
+        with collector_paused():
+            from polyport.async_llm import AsyncLLM
 
         return AsyncLLM
     raise AttributeError(f"module 'polyport' has no attribute {name!r}")

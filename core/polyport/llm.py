@@ -5,6 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, Self
@@ -18,8 +19,10 @@ from polyport.intake import Intake, Request, model_name, read_each
 from polyport.lora.files import AdapterFiles
 from polyport.lora.store import Adapter
 from polyport.options import EngineOptions
+from polyport.platform import Platform
 from polyport.progress import progress_bar
 from polyport.prompts import Conversation, Prompt, PromptReader, Tokenized
+from polyport.quick_start import collector_paused
 from polyport.registry.discovery import open_platform
 from polyport.registry.report import explain
 from polyport.results import RequestOutput
@@ -46,8 +49,9 @@ class LLM:
             self.platform, bound, intake, engine = start_parallel(files, self.platform, chosen)
             weakref.finalize(self, engine.close)
         else:
-            bound = bind_model(files, self.platform, chosen, to_load=True)
-            intake = Intake(files, bound.config, bound.model, chosen)
+            with collector_paused(), _waking(self.platform):  # reading a config and a tokenizer imports much
+                bound = bind_model(files, self.platform, chosen, to_load=True)
+                intake = Intake(files, bound.config, bound.model, chosen)
             engine = start_engine(bound, self.platform, chosen)
         self._engine: Engine | None = engine
         self.intake = intake
@@ -240,6 +244,19 @@ class LLM:
         if answer.output.finish_reason == "abort":
             raise PolyportError("the request was aborted: another caller's step was interrupted, or the LLM was closed")
         return answer.output.finish_reason is None
+
+
+@contextmanager
+def _waking(platform: Platform) -> Iterator[None]:
+    """An accelerator's first use takes about a second, which needs no Python."""
+
+    def wake() -> None:
+        with platform.active():
+            platform.fence().synchronize()
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(wake)  # a fault shows again when the device is used
+        yield
 
 
 def _one_each(items: Sequence[Any], count: int, noun: str) -> Sequence[Any]:

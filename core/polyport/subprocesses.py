@@ -8,8 +8,9 @@ import sys
 
 def start_python(module: str, function: str, *descriptors: int) -> subprocess.Popen[bytes]:
     """The function is called with the descriptors, which the process inherits."""
+    imports = f"import gc; gc.disable(); from {module} import {function}; gc.freeze(); gc.enable()"
     return subprocess.Popen(
-        [sys.executable, "-P", "-c", f"from {module} import {function}; {function}(*{descriptors})"],
+        [sys.executable, "-P", "-c", f"{imports}; {function}(*{descriptors})"],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(str(each) or "." for each in sys.path)},
         stdin=subprocess.DEVNULL,
         stdout=2,  # only results go to stdout

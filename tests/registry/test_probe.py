@@ -99,3 +99,16 @@ def test_a_kernel_that_no_other_process_can_import_is_probed_here(cache):
 
     assert start(Local)[0] == "second"
     assert str(os.getpid()) in calls(cache)
+
+
+@pytest.mark.usefixtures("isolated")
+def test_probes_run_at_once_and_only_the_one_that_crashes_is_blamed(cache, monkeypatch):
+    monkeypatch.setenv("POLYPORT_PROBE_WORKERS", "2")
+    monkeypatch.setattr(HostPlatform, "replay_sizes", (1, 8))
+    catalogue = toys.catalogue(first=toys.CrashesWithOffset)
+    binding = bind([toys.norm_chain(), toys.norm_chain(offset=1.0)], HostPlatform(), catalogue=catalogue)
+    chosen = {choice.candidate.run[0].offset: choice.candidate.backend for _, choice in binding.choices()}
+    assert chosen == {0: "first", 1: "reference"}
+    first, second, alone, *rehearsed = calls(cache)
+    assert len({first, second, alone, str(os.getpid())}) == 4
+    assert len(rehearsed) == 2

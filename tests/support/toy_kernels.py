@@ -88,3 +88,10 @@ def step(op):
 
 def norm_chain(**options):
     return Chain(step(Norm(dtype=torch.float32, width=8, eps=1e-5, **options)))
+
+
+class CrashesWithOffset(Counted):
+    claims = (Claim(Norm, "offset"),)
+
+    def then(self, outputs):
+        return Crashes.then(self, outputs) if self.ops[0].offset else outputs

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from transformers import AutoTokenizer
+import transformers  # looking `AutoTokenizer` up can take seconds, so it waits until there is a tokenizer
 
 from polyport.checkpoint.files import TOKENIZER_FILES, ModelFiles, reporting
 
@@ -12,4 +12,4 @@ def read_tokenizer(files: ModelFiles, config: Any = None) -> Any:
     if not any(map(files.has, TOKENIZER_FILES)):
         return None
     with reporting(f"cannot load the tokenizer of {files.name}"):
-        return AutoTokenizer.from_pretrained(files.folder, config=config, trust_remote_code=False)
+        return transformers.AutoTokenizer.from_pretrained(files.folder, config=config, trust_remote_code=False)

@@ -12,6 +12,7 @@ import typer
 
 from polyport.errors import OptionError
 from polyport.options import EngineOptions
+from polyport.quick_start import import_in_own_process
 from polyport.sampling_params import SamplingParams
 from polyport.serving.options import ServerOptions
 
@@ -43,6 +44,8 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
         given = {name: _parse(name, value) for name in added if (value := arguments.pop(name)) not in (None, [])}
         for group, declared in groups.items():
             arguments[group] = {each.name: given[each.name] for each in declared if each.name in given}
+        if "engine" in groups:
+            import_in_own_process()
         command(**arguments)
 
     own = [each.replace(kind=each.KEYWORD_ONLY) for each in signature.parameters.values() if each.name not in groups]

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from polyport.conformance.cases import Case
-from polyport.conformance.isolation import judge
+from polyport.conformance.isolation import Job, judge
 from polyport.conformance.kit import cases_of, describe, supported
 from polyport.platform import Platform
 from polyport.registry.discovery import find_backends, open_platform
@@ -21,7 +21,7 @@ class BackendSuite:
             metafunc.parametrize(("platform", "case"), [(platform, each) for each in cases], ids=map(describe, cases))
 
     def test_agrees_with_the_reference(self, platform: Platform, case: Case) -> None:
-        failure = judge(case.candidate, platform, case.extents).failure
+        failure = judge(Job(*case), platform).failure
         assert failure is None, f"{failure}: {case.candidate.run}"
 
     def test_accepts_what_is_expected(self) -> None:

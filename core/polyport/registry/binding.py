@@ -16,7 +16,7 @@ from polyport.ops import OPS, CacheOp, DeltaRule, Op
 from polyport.ops.cache import in_format
 from polyport.ops.recurrent import in_state_format
 from polyport.platform import Platform
-from polyport.registry.cover import Choice, Coverer, LayoutKey, disobeyed, layout_key
+from polyport.registry.cover import Choice, Coverer, LayoutKey, Probe, disobeyed, layout_key
 from polyport.registry.discovery import Catalogue, find_backends
 from polyport.registry.fastest import fastest_rules
 from polyport.registry.kernel import Candidate, Kernel, candidates, stack_effect
@@ -97,7 +97,8 @@ def bind(
             catalogue = find_backends(platform)
             prober.versions = catalogue.versions
             binding = _choose(sequences, platform, catalogue, prober, pins, defaults, timed, form, kinds)
-    _check_bare_pins(binding, pins)
+        _check_bare_pins(binding, pins)
+        prober.rehearse(binding.choices())
     if (fallen := _fallen(binding, pins)) and platform.is_accelerator:
         logger.warning("The slow reference runs %s. `polyport explain` says why.", ", ".join(sorted(fallen)))
     _install(binding, chains)
@@ -124,10 +125,15 @@ def _choose(
     state_form = _agree(STATE_FORMATS, in_state_format, DeltaRule, formatted, unproven, kinds)
     uses = {in_state_format(ops, state_form): n for ops, n in zip(formatted, sequences.values(), strict=True)}
     fastest = fastest_rules(uses, platform, catalogue, prober, pins, defaults) if timed else []
-    coverer = Coverer(platform, catalogue, [*pins, *fastest, *defaults], prober.failure)
-    phases = [Phase(*pair) for pair in product(_MIXES, coverer.bands) if pair[0] in kinds]
-    tables = {ops: {phase: coverer.cover(ops, phase) for phase in phases} for ops in uses}
-    return Binding(platform, catalogue, kinds, form, state_form, tables, coverer.layouts)
+
+    def search(probe: Probe) -> Binding:
+        coverer = Coverer(platform, catalogue, [*pins, *fastest, *defaults], probe)
+        phases = [Phase(*pair) for pair in product(_MIXES, coverer.bands) if pair[0] in kinds]
+        tables = {ops: {phase: coverer.cover(ops, phase) for phase in phases} for ops in uses}
+        return Binding(platform, catalogue, kinds, form, state_form, tables, coverer.layouts)
+
+    prober.expect(search)
+    return search(prober.failure)
 
 
 def _install(binding: Binding, chains: Sequence[Chain]) -> None:

@@ -20,6 +20,8 @@ from polyport.weights import PLAIN, Shape, WeightLayout
 
 Refusals = dict[str, list[str]]
 """Kernels that were tried first, with their reasons for declining."""
+Probe = Callable[[Candidate], str | None]
+"""Why a kernel failed its probe, or None."""
 LayoutKey = tuple[str, str, Shape, Quantization | None]
 
 
@@ -49,7 +51,7 @@ class Coverer:
         platform: Platform,
         catalogue: Catalogue,
         rules: Sequence[Rule],
-        probe: Callable[[Candidate], str | None] = lambda _: None,
+        probe: Probe = lambda _: None,
     ) -> None:
         self._platform, self._kernels, self._probe = platform, catalogue.kernels, probe
         wanted = [rule for rule in rules if rule.backend in self._kernels or rule.backend == REFERENCE]

@@ -4,23 +4,28 @@ import hashlib
 import inspect
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 import polyport
 from polyport.conformance.batches import Extent, example_extents
-from polyport.conformance.isolation import Trials
+from polyport.conformance.isolation import Job, Trials
 from polyport.conformance.timing import seconds_per_call
 from polyport.disk_cache import cache_folder
+from polyport.errors import BindingError
 from polyport.ops import Experts, Rope
 from polyport.platform import Platform
 from polyport.progress import progress_bar
+from polyport.registry.cover import Choice, Probe
 from polyport.registry.kernel import Candidate, line_up
+from polyport.registry.rehearsal import rehearsals
+from polyport.registry.rules import Phase
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +41,21 @@ class Prober(Trials):
         self.versions = versions
         self._machine = (polyport.__version__, torch.__version__, platform.name, platform.describe())
         self._failures: dict[Candidate, str | None] = {}
+        self._expected: Callable[[Probe], object] | None = None
+        self._at_once = 1
+
+    def expect(self, search: Callable[[Probe], object]) -> None:
+        """The search that is about to ask. If it needs a probe, all that it will need run at once."""
+        self._expected = search
+
+    def rehearse(self, choices: Iterable[tuple[Phase, Choice]]) -> None:
+        """Only after probes ran at once: the compiler's cache is then cold, and the processes are there."""
+        jobs = rehearsals(choices, self._platform) if self._at_once > 1 else []
+        with progress_bar("Compiling", len(jobs), "step", bool(jobs)) as bar:
+            for _, verdict in self.run_apart(jobs, self._at_once):
+                if verdict.failure:  # most likely for lack of memory. Recording compiles the rest
+                    break
+                bar.update()
 
     def failure(self, candidate: Candidate) -> str | None:
         """Why the kernel failed its probe, or None if it passed."""
@@ -57,18 +77,43 @@ class Prober(Trials):
 
     def _recall_or_probe(self, candidate: Candidate) -> str | None:
         file = self._file(candidate)
-        failure = _read(file).get("failure", False)
-        if not isinstance(failure, str | None):
-            kernel, (*earlier, last) = candidate.kernel, candidate.run
-            rows = kernel.rows if any(op.per_sequence for op in candidate.run) else kernel.rows[:_PROBE_ROWS]
-            earlier[:1] = (op.shrunk() if isinstance(op, Experts) else op for op in earlier[:1])  # in its inputs
-            small = for_any_length(replace(candidate, ops=line_up(candidate.ops, [*earlier, last.shrunk()])))
+        failure = _recall(file)
+        if failure is False and self._expected:
+            self._probe_expected(self._expected)
+            return self._failures[candidate] if candidate in self._failures else self._recall_or_probe(candidate)
+        if failure is False:
             with progress_bar(f"Compiling and probing {candidate.name}", 1, "kernel"):
-                failure, lasting = self.run(small, example_extents(kernel.kinds, rows))
+                failure, lasting = self.run(*_example(candidate))
             if not lasting:
                 return f"in its probe {failure}"
             _write(file, failure=failure)
         return failure and f"in its probe {failure} (delete {file} to try again)"
+
+    def _probe_expected(self, search: Callable[[Probe], object]) -> None:
+        """Only a pass counts. A kernel that fails may have lacked memory or time, so it is probed again alone."""
+        self._expected, unknown = None, dict[Candidate, Path]()
+
+        @cache
+        def presume(candidate: Candidate) -> str | None:
+            if candidate in self._failures:
+                return self._failures[candidate]
+            if (failure := _recall(file := self._file(candidate))) is False:
+                unknown[candidate] = file
+            return failure or None
+
+        with suppress(BindingError):  # the search itself will say so
+            search(presume)
+        if len(unknown) < 2 or (workers := self.affordable_workers()) < 2:
+            return
+        self._at_once, candidates = workers, list(unknown)
+        with progress_bar("Compiling and probing", len(candidates), "kernel") as bar:
+            for index, verdict in self.run_apart([Job(*_example(each)) for each in candidates], workers):
+                if not verdict.failure:
+                    self._failures[candidates[index]] = None
+                    _write(unknown[candidates[index]], failure=None)
+                bar.update()
+        if unknown.keys() - self._failures.keys():
+            self.close()  # idle processes hold memory too
 
     def _file(self, candidate: Candidate, *circumstances: object) -> Path:
         edited = 0.0
@@ -79,6 +124,14 @@ class Prober(Trials):
         return cache_folder("probes") / hashlib.sha256(repr(identity).encode()).hexdigest()
 
 
+def _example(candidate: Candidate) -> tuple[Candidate, list[Extent]]:
+    kernel, (*earlier, last) = candidate.kernel, candidate.run
+    rows = kernel.rows if any(op.per_sequence for op in candidate.run) else kernel.rows[:_PROBE_ROWS]
+    earlier[:1] = (op.shrunk() if isinstance(op, Experts) else op for op in earlier[:1])  # in its inputs
+    small = for_any_length(replace(candidate, ops=line_up(candidate.ops, [*earlier, last.shrunk()])))
+    return small, example_extents(kernel.kinds, rows)
+
+
 def for_any_length(candidate: Candidate) -> Candidate:
     """A rope table must reach an example's longest sequence, however short the model's context."""
     ops = (
@@ -86,6 +139,12 @@ def for_any_length(candidate: Candidate) -> Candidate:
         for op in candidate.ops
     )
     return replace(candidate, ops=tuple(ops))
+
+
+def _recall(file: Path) -> str | Literal[False] | None:
+    """The recorded failure, None for a pass, or False if there is no record."""
+    failure = _read(file).get("failure", False)
+    return failure if isinstance(failure, str | None) else False
 
 
 def _read(file: Path) -> dict[str, Any]:
