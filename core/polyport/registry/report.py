@@ -1,9 +1,11 @@
 """The binding table, for people and for programs."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 from polyport.batch import RowKind
+from polyport.ops import CacheOp, MatrixOp, Op
 from polyport.registry.binding import Binding
 from polyport.registry.cover import describe_kinds, describe_rows
 
@@ -16,7 +18,8 @@ def report(binding: Binding) -> dict[str, Any]:
         candidate = choice.candidate
         if all(op.free for op in candidate.run):
             continue
-        key = (candidate.run[0].role, tuple(op.name for op in candidate.run), candidate.backend, candidate.kernel)
+        names = tuple(op.name for op in candidate.run)
+        key = (candidate.run[0].role, names, candidate.backend, candidate.kernel, _precision(candidate.run))
         rows.setdefault(key, {}).setdefault(phase.kinds, set()).add(phase.rows)
         for name, reasons in choice.refusals.items():
             if name != candidate.name:
@@ -25,6 +28,7 @@ def report(binding: Binding) -> dict[str, Any]:
         {
             "role": key[0],
             "ops": list(key[1]),
+            "stored_as": key[4],
             "backend": key[2],
             "kernel": key[3].__name__,
             "when": _describe_phases(bands, binding.kinds),
@@ -40,6 +44,16 @@ def report(binding: Binding) -> dict[str, Any]:
         "unavailable": binding.catalogue.unavailable,
         "not_needed": binding.catalogue.unneeded,
     }
+
+
+def _precision(ops: Sequence[Op]) -> str | None:
+    """Of the weights or the cache, if they are kept in 8 bits."""
+    for op in ops:
+        if isinstance(op, MatrixOp) and (own := op.quantization):
+            return ("fp8" if own.dtype.is_floating_point else "int8") + f" in blocks of {own.block}" * bool(own.block)
+        if isinstance(op, CacheOp) and op.cache_dtype:
+            return "fp8 cache"
+    return None
 
 
 def _describe_phases(bands: dict[RowKind, set[range]], among: RowKind) -> list[dict[str, str]]:
@@ -61,7 +75,10 @@ def explain(binding: Binding) -> str:
         f"Cache: {data['cache']['layout']}, {data['cache']['page_size']} tokens a page",
         "",
     ]
-    titles = [f"{entry['role']}: {' + '.join(entry['ops'])}" for entry in data["bindings"]]
+    titles = [
+        f"{entry['role']}: {' + '.join(entry['ops'])}" + f" [{entry['stored_as']}]" * bool(entry["stored_as"])
+        for entry in data["bindings"]
+    ]
     width = max(map(len, titles))
     for title, entry in zip(titles, data["bindings"], strict=True):
         when = "; ".join(f"{phase['kinds']} steps, {phase['rows']}" for phase in entry["when"])
