@@ -65,8 +65,8 @@ class Platform(ABC):
     """Default backend priorities, highest first."""
     cache_format: CacheFormat = CacheFormat()
     """Used unless a preferred kernel needs another."""
-    fp8_cache_dtype: torch.dtype = torch.float8_e4m3fn
-    """What `kv_cache_dtype="fp8"` means here."""
+    fp8_cache_dtype: torch.dtype | None = torch.float8_e4m3fn
+    """What `kv_cache_dtype="fp8"` means here. None if torch cannot even convert 8-bit floats on this device."""
     largest_pool: int = 2**62
     """The most elements that one layer's keys may have."""
     max_batched_tokens: int = 8192
@@ -127,6 +127,10 @@ class Platform(ABC):
     def host_buffer(self, nbytes: int) -> Tensor:
         """Host bytes that the device can copy from without making the host wait."""
         return torch.empty(nbytes, dtype=torch.uint8)
+
+    def copy_in(self, target: Tensor, source: Tensor) -> None:
+        """From a mapped file to the device. The source may be dropped at once."""
+        target.copy_(source)
 
     def recorder(self) -> Recorder:
         """Needed only with `replay_sizes`. Recordings made by one recorder never run at the same time."""

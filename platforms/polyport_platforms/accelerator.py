@@ -118,6 +118,11 @@ class Accelerator(Platform):
     def host_buffer(self, nbytes: int) -> Tensor:
         return torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
 
+    def copy_in(self, target: Tensor, source: Tensor) -> None:
+        """All of torch's threads read into pinned memory while the last piece travels. The driver would use one."""
+        staged = self.host_buffer(target.nbytes).view(target.dtype).view(target.shape)
+        target.copy_(staged.copy_(source), non_blocking=True)
+
     def recorder(self) -> Recorder:
         return GraphRecorder(self.api(), getattr(self.api(), self.graph_class), **self.capture_options)
 

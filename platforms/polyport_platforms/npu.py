@@ -113,6 +113,8 @@ class NpuPlatform(Accelerator):
             known = ", ".join(chip.value for chip in Chip)
             raise DeviceError(f"the npu device {self.properties.name} (SoC {version}) is none of {known}")
         self.chip = chip
+        if chip is not Chip.A5:
+            self.fp8_cache_dtype = None
         if chip is Chip.P310:
             self.dtypes = (torch.float16,)
             api.set_compile_mode(jit_compile=False)  # or each new shape compiles its operators

@@ -24,8 +24,8 @@ class RocmPlatform(Accelerator):
     def __init__(self, index: int | None = None) -> None:
         super().__init__(index)
         self.architecture: str = self.properties.gcnArchName.partition(":")[0]
-        self.fp8_dtype = torch.float8_e4m3fnuz if self.architecture.startswith("gfx94") else torch.float8_e4m3fn
-        """The same bits are worth half as much in gfx94x's type, so the two must never be mixed."""
+        if self.architecture.startswith("gfx94"):  # the same bits are worth half as much in its type
+            self.fp8_cache_dtype = torch.float8_e4m3fnuz
         self.parallelism = self.properties.multi_processor_count
         self.local_memory = (160 if self.architecture == "gfx950" else 64) * 1024
         self.features = frozenset({"rocm", "triton"})

@@ -85,7 +85,7 @@ def test_chips(architecture, has_aiter, fp8, kibibytes):
         platform = open_platform(DEVICE)
         assert ("aiter" in find_backends(platform).kernels) == has_aiter
         assert platform.describe()["architecture"] == architecture
-    assert (platform.fp8_dtype, platform.local_memory) == (fp8, kibibytes * 1024)
+    assert (platform.fp8_cache_dtype, platform.local_memory) == (fp8, kibibytes * 1024)
 
 
 def test_it_is_not_mistaken_for_another_cuda_device(monkeypatch):
