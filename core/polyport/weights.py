@@ -90,16 +90,19 @@ class Weight:
 
     def shared(self, share: Selection) -> "Weight":
         shape = tuple(size if own is None else len(own) for size, own in zip(self.shape, share, strict=False))
-        return Weight(shape, self.dtype, whole=self, share=share)
+        return Weight(shape, self.dtype, whole=self, share=share, quantization=self.quantization)
 
     def stored_shapes(self, sources: Sources) -> dict[str, Shape]:
         return {name: (size, *self.shape[1:]) if isinstance(size, int) else size for name, size in sources.items()}
 
     def fill(self, dense: Tensor) -> None:
         if self.quantization:
-            dense, scales = self.quantization.encode(dense)
-            self.scales = self.layout.pack_scales(scales)
-        self.data = self.layout.pack(dense)
+            self.fill_encoded(*self.quantization.encode(dense))
+        else:
+            self.data = self.layout.pack(dense)
+
+    def fill_encoded(self, values: Tensor, scales: Tensor) -> None:
+        self.data, self.scales = self.layout.pack(values), self.layout.pack_scales(scales)
 
     def fill_randomly(self, generator: torch.Generator) -> None:
         self.fill(randomise(self.layout.staging(self.shape, self.dtype, generator.device), generator))

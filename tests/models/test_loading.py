@@ -95,7 +95,7 @@ def test_the_pool_stays_within_what_the_platform_can_address(checkpoints, monkey
             "GPT2LMHeadModel.*llama, .*mistral, qwen2, .*qwen3",
         ),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification.*LlamaForCausalLM"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*awq"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quant_method.*awq"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
         ({"hidden_act": "relu"}, "hidden_act.*relu"),
         ({"rope_parameters": {"rope_type": "default", "rope_theta": 0}}, "rope_theta"),

@@ -104,6 +104,7 @@ class DraftHeads(nn.Module):
 def with_draft_heads(model, folder):
     heads = DraftHeads(model).eval()
     _store(folder, {f"mtp.{name}": weight for name, weight in heads.named_parameters()})
+    model.draft_parameters = list(heads.parameters())
     model.guess = lambda tokens, count: heads.guess(model, tokens, count)
     return model
 

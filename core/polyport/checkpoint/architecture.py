@@ -14,8 +14,6 @@ from polyport.registry.plugins import MODELS
 
 # Each changes the result when it has any other value than these.
 _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
-    "quantization_config": (None, {}),
-    "compression_config": (None, {}),
     "quantization": (None,),
     "dual_chunk_attention_config": (None,),
     "per_layer_config": (None, {}),

@@ -10,8 +10,10 @@ import torch
 from polyport.batch import RowKind
 from polyport.checkpoint.architecture import choose_dtype, read_config
 from polyport.checkpoint.files import ModelFiles, reporting
-from polyport.checkpoint.precision import lower_precision
-from polyport.checkpoint.tensors import RandomTensors, StoredTensors, TensorSource, fill_weights, leave_unloaded
+from polyport.checkpoint.filling import fill_weights, leave_unloaded
+from polyport.checkpoint.formats import read_format
+from polyport.checkpoint.precision import fit_blocks, lower_caches, lower_weights
+from polyport.checkpoint.tensors import RandomTensors, StoredTensors, TensorSource
 from polyport.engine.capacity import Capacity, check_room, fit_capacity
 from polyport.engine.drafts import Drafter, Lookup
 from polyport.engine.engine import Engine
@@ -81,13 +83,16 @@ def bind_model(
 ) -> BoundModel:
     """Unless it is `to_load`, only the config is read."""
     kind, config = read_config(files)
-    dtype = choose_dtype(options.dtype, config, platform)
+    dtype, form = choose_dtype(options.dtype, config, platform), read_format(files)
 
-    def build() -> tuple[Model, list[Weight], Lora | None]:
+    def build(stored: StoredTensors | None = None) -> tuple[Model, list[Weight], Lora | None]:
         model = build_model(kind, config, dtype, files, options)
         wholes, lora = model.weights(), Lora(model, options) if options.enable_lora else None
+        lower_weights(model, options, form, stored)
         ranks.split(model)
-        lower_precision(model, options, platform)
+        lower_caches(model, options, platform)
+        if form.schemes:
+            fit_blocks(model)
         if lora:
             lora.attach(ranks.after_sampling())
         return model, wholes, lora
@@ -97,11 +102,14 @@ def bind_model(
     if to_load:
         check_room(model, platform, options, lora.slot_bytes if lora else 0)
     if to_load and options.load_format != "dummy":
-        source = stored = StoredTensors(files.weight_files(), model.renames)
+        source = stored = StoredTensors(files.weight_files(), model.renames, form)
         if config.tie_word_embeddings and not stored.tie(*kind.tied_tensors):
             config.tie_word_embeddings = False
             model, wholes, lora = build()
         stored.check(wholes, model.ignored_tensors)
+        if form.schemes:
+            model, wholes, lora = build(stored)
+        stored.give_scales(model.caches(), wholes)
     sample = Chain(Step(Sample(dtype=torch.float32, vocabulary=model.vocabulary)), *ranks.after_sampling())
     mask = Chain(Step(TokenMask(dtype=torch.float32, vocabulary=model.vocabulary)))
     with torch.inference_mode(), platform.active():
@@ -114,7 +122,7 @@ def bind_model(
 def load_model(bound: BoundModel, platform: Platform, options: EngineOptions, ranks: Alone = ALONE) -> Capacity:
     """Returns what the memory that is left can hold."""
     with _starting(platform):
-        fill_weights(bound.model, bound.source, platform.device)
+        fill_weights(bound.model, bound.source, platform)
         leave_unloaded(set(bound.wholes) - set(bound.model.weights()), bound.source, platform.device)
         if lora := bound.lora:
             lora.start(platform, ranks.adapter_store)
