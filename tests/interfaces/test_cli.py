@@ -10,7 +10,7 @@ import pytest
 import typer
 
 from polyport import LLM, SamplingParams
-from polyport.cli import app, main
+from polyport.cli import app
 from polyport.options import EngineOptions
 from support.adapters import ALL_LINEAR, make_adapter
 from support.tiny_models import expected_logprobs
@@ -21,24 +21,6 @@ ROWS = [
     {"messages": [{"role": "user", "content": "안녕\u2028"}]},
     {"prompt_token_ids": [3]},
 ]
-
-
-@pytest.fixture
-def polyport(monkeypatch, capsys):
-    """Returns stdout, or for a failure the message that the process would end with."""
-
-    def run(*arguments, stdin="", fails=False):
-        monkeypatch.setattr(sys, "argv", ["polyport", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as ending:
-            main()
-        printed = capsys.readouterr().out
-        assert bool(ending.value.code) == fails, ending.value.code
-        assert not (fails and printed)
-        return ending.value.code if fails else printed
-
-    return run
 
 
 @pytest.fixture(scope="module")

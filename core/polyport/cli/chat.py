@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-import polyport
 from polyport.cli.adapters import LoraFlag, only_adapter, read_adapters
-from polyport.cli.flags import Flags, ModelName, with_flags
+from polyport.cli.flags import Flags, ModelName, load_llm, with_flags
 from polyport.cli.terminal import printable
 from polyport.errors import OptionError, RequestError
 from polyport.sampling_params import LoRARequest, SamplingParams
@@ -44,7 +43,7 @@ def chat(
     opening = [] if system is None else [{"role": "system", "content": system}]
     images = [_image_part(path) for path in image or ()]
     adapter = only_adapter(read_adapters(lora, engine))
-    with polyport.LLM(model, **{"max_num_seqs": 1, "max_loras": 1} | engine) as llm:
+    with load_llm(model, {"max_num_seqs": 1, "max_loras": 1} | engine) as llm:
         if not (sampling | llm.defaults.settings).keys() & _ASKS_FOR_SAMPLING:
             params = replace(params, temperature=0)
         if prompt is None:

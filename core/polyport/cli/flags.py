@@ -10,6 +10,7 @@ from typing import Annotated, Any, get_args
 
 import typer
 
+import polyport
 from polyport.errors import OptionError
 from polyport.options import EngineOptions
 from polyport.quick_start import import_in_own_process
@@ -44,14 +45,18 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
         given = {name: _parse(name, value) for name in added if (value := arguments.pop(name)) not in (None, [])}
         for group, declared in groups.items():
             arguments[group] = {each.name: given[each.name] for each in declared if each.name in given}
-        if "engine" in groups:
-            import_in_own_process()
         command(**arguments)
 
     own = [each.replace(kind=each.KEYWORD_ONLY) for each in signature.parameters.values() if each.name not in groups]
     run.__signature__ = signature.replace(parameters=[*own, *added.values()])  # type: ignore[attr-defined]
     run.__annotations__ = {each.name: each.annotation for each in (*own, *added.values())}
     return run
+
+
+def load_llm(model: str, engine: Flags) -> "polyport.LLM":
+    EngineOptions(**engine)  # before the slow imports
+    import_in_own_process()
+    return polyport.LLM(model, **engine)
 
 
 def as_arguments(given: Flags) -> Iterator[str]:

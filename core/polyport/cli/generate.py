@@ -11,7 +11,7 @@ import typer
 import polyport
 from polyport.cli.adapters import LoraFlag, only_adapter, read_adapters
 from polyport.cli.batch_file import Row, read_rows, result_row, row_error
-from polyport.cli.flags import Flags, ModelName, with_flags
+from polyport.cli.flags import Flags, ModelName, load_llm, with_flags
 from polyport.cli.terminal import as_json, printable
 from polyport.errors import OptionError, RequestError
 from polyport.sampling_params import LoRARequest
@@ -42,7 +42,7 @@ def generate(
     if output and (output.is_dir() or not output.parent.is_dir()):
         raise OptionError(f"cannot write {output}: it must be a file in a folder that exists")
     as_text = not input and params.n == 1 and params.logprobs is None and params.prompt_logprobs is None
-    with polyport.LLM(model, **engine) as llm:
+    with load_llm(model, engine) as llm:
         intakes = {name: llm.intake.for_adapter(adapters.get(name)) for name in ("", *adapters)}
         prompts = []
         for (line, row), name in zip(rows.items(), names, strict=True):

@@ -5,6 +5,7 @@ from typing import Any
 from polyport.cli.flags import Flags, JsonFlag, ModelName, with_flags
 from polyport.cli.terminal import as_json, printable
 from polyport.options import EngineOptions
+from polyport.quick_start import import_in_own_process
 
 
 def devices(json: JsonFlag = False) -> None:
@@ -59,6 +60,7 @@ def _status(state: dict[str, Any], detail: str) -> str:
 def explain(model: ModelName, engine: Flags, json: JsonFlag = False) -> None:
     """Show which backend would run each op, and why not the others. No weights are loaded."""
     options = EngineOptions(**engine)
+    import_in_own_process()
 
     from polyport.checkpoint.files import ModelFiles
     from polyport.engine.startup import ALONE, bind_model

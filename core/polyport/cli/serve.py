@@ -4,6 +4,7 @@ from polyport.cli.adapters import LoraFlag, read_adapters
 from polyport.cli.flags import Flags, ModelName, with_flags
 from polyport.errors import OptionError
 from polyport.options import EngineOptions
+from polyport.quick_start import import_in_own_process
 from polyport.serving.options import ServerOptions
 
 
@@ -14,6 +15,7 @@ def serve(model: ModelName, server: Flags, engine: Flags, lora: LoraFlag = None)
     if options.lora_dir is not None and not engine.setdefault("enable_lora", True):
         raise OptionError("--lora-dir contradicts --no-enable-lora")
     EngineOptions(**engine)  # before the slow imports
+    import_in_own_process()
 
     from polyport.serving.server import serve
 
