@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import sys
 import time
 from collections.abc import Container, Iterator, Mapping
 from contextlib import closing
@@ -45,7 +46,7 @@ def _in_process(
 ) -> Iterator[Measured]:
     if START in names:
         llm.generate({"prompt_token_ids": [0] * 16}, SamplingParams(max_tokens=1), use_tqdm=False)
-        seconds = round(time.time() - psutil.Process().create_time(), 2)
+        seconds = round(_process_age(), 2)
         yield {"workload": START, "value": seconds, "unit": "s", "runs": [seconds]}
     for name, workload in workloads.items():
         yield {"workload": name} | measure(llm, workload, repeats)
@@ -53,6 +54,12 @@ def _in_process(
         from polyport.bench.kernels import time_kernels
 
         yield from time_kernels(llm.binding)
+
+
+def _process_age() -> float:
+    """Linux counts a process's start from the boot, whose time of day it gives only in whole seconds."""
+    now = psutil.boot_time() + time.clock_gettime(time.CLOCK_BOOTTIME) if sys.platform == "linux" else time.time()
+    return now - psutil.Process().create_time()
 
 
 def _served(

@@ -142,7 +142,7 @@ def _seconds(llm: LLM, workload: Workload, sizes: list[tuple[int, int]]) -> floa
         llm.generate({"prompt_token_ids": prefix}, SamplingParams(max_tokens=1), use_tqdm=False)
     prompts = [{"prompt_token_ids": prefix + tokens(prompt)} for prompt, _ in sizes]
     own = workload.params
-    plain = _NO_FILTERS | {"repetition_penalty": 1, "ignore_eos": "structured_outputs" not in own}
+    plain: dict[str, Any] = _NO_FILTERS | {"repetition_penalty": 1, "ignore_eos": "structured_outputs" not in own}
     plain["temperature"] = 1 if own.keys() & _NO_FILTERS else 0  # a greedy request would skip its filters
     params = [SamplingParams(max_tokens=answer, **plain | own) for _, answer in sizes]
     start = time.perf_counter()
