@@ -20,6 +20,12 @@ from polyport.results import RequestOutput
 from polyport.sampling_params import LoRARequest, SamplingParams
 
 
+def follow_if_torchrun_worker(model: str | os.PathLike[str], options: dict[str, Any]) -> None:
+    """Any rank but 0 works here until the engine closes, and then exits."""
+    if EngineOptions.from_arguments(options).is_under_torchrun and os.environ.get("RANK", "0") != "0":
+        polyport.LLM(model, **options)
+
+
 class AsyncLLM:
     """Takes the arguments of `LLM`, and returns once the model is warm. Use it from one event loop at a time.
 
@@ -30,8 +36,7 @@ class AsyncLLM:
         self.options = chosen = EngineOptions.from_arguments(options)
         if not isinstance(chosen.device, str):
             raise OptionError("the engine of AsyncLLM opens its own device: give the device's name")
-        if chosen.is_under_torchrun and os.environ.get("RANK", "0") != "0":
-            polyport.LLM(model, **options)  # it works for rank 0, and then exits
+        follow_if_torchrun_worker(model, options)
         self.engine = EngineClient(model_name(model), vars(chosen))
         try:
             self._ready = ready = self.engine.wait_until_ready()

@@ -1,5 +1,6 @@
 """The loop of the engine's process: obey orders, run a step, report its tokens. It never sees text."""
 
+import os
 import pickle
 import time
 from collections.abc import Sequence
@@ -95,6 +96,10 @@ class Worker:
     def give_up(self, cause: str) -> None:
         """A worker may die while there is nothing to run."""
         raise EngineError(cause)
+
+    def close(self) -> None:
+        self._llm.close()
+        os._exit(0)
 
     def _obey(self, order: str, *arguments: Any) -> None:
         getattr(self, order)(*arguments)

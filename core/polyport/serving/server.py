@@ -15,7 +15,7 @@ from typing import Any
 
 import uvicorn
 
-from polyport.async_llm import AsyncLLM
+from polyport.async_llm import AsyncLLM, follow_if_torchrun_worker
 from polyport.errors import EngineError, OptionError
 from polyport.sampling_params import LoRARequest
 from polyport.serving.app import Service
@@ -32,6 +32,7 @@ _SECONDS_TO_SEND_ERRORS = 2
 
 def serve(model: str, engine: dict[str, Any], options: ServerOptions, adapters: Iterable[LoRARequest]) -> None:
     """Connections are refused until the model is warm. Then its URL is printed."""
+    follow_if_torchrun_worker(model, engine)  # first, since the address and the files are those of rank 0's machine
     keys = [options.api_key, *map(os.environ.get, KEY_VARIABLES)]
     options, template = replace(options, api_key=next(filter(None, keys), None)), _read_template(options.chat_template)
     folder = _adapter_folder(options.lora_dir)
