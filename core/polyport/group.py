@@ -15,7 +15,8 @@ class Group:
     def __init__(self, backend: str, store: distributed.Store, name: str, rank: int, size: int, seconds: float) -> None:
         """`name` is the same on all its ranks, and `seconds` is the longest that this rank waits for the others."""
         self.rank, self.size = rank, size
-        # The public constructors all need a default group. This is what they call, for vendors' backends too.
+        # `new_group` needs a default group, of which a process has one. A backend's own class needs none, but has no
+        # public way to be found by name, and its constructor differs by vendor. This is what `new_group` calls.
         self.raw, _ = c10d._new_process_group_helper(
             size, rank, [], c10d.Backend(backend), store, c10d.GroupName(name), timeout=timedelta(seconds=seconds)
         )
