@@ -11,10 +11,11 @@ import tempfile
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 
-from support.servers import eventually, has_ended
+from support.servers import events, eventually, has_ended
 from support.tiny_models import expected_logprobs
 
 # A head always starts the dashboard's process, which asks cloud metadata services about the machine and reports to
@@ -118,12 +119,28 @@ def test_two_ray_nodes_serve_a_request_and_report_a_killed_worker(checkpoints, c
         assert driver.returncode == 0
 
 
+def torchrun(*arguments, **options):
+    flags = ("--nproc-per-node=2", "--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={free_port()}")
+    return python("-m", "torch.distributed.run", *flags, *arguments, stdout=subprocess.PIPE, **options)
+
+
+def test_a_server_under_torchrun_finishes_its_requests_when_every_rank_is_signalled(checkpoints):
+    flags = ("--device=cpu", "--port=0", "--max-num-seqs=4", "--max-num-batched-tokens=23", "--enforce-eager")
+    layout = ("--tensor-parallel-size=2", "--distributed-executor-backend=torchrun")
+    body = {"prompt": "Hi", "max_tokens": 100, "ignore_eos": True, "stream": True}
+    with torchrun("-m", "polyport", "serve", checkpoints.folder(), *flags, *layout) as agent:
+        url = agent.stdout.readline().split()[-1]
+        with httpx.stream("POST", f"{url}/v1/completions", json=body, trust_env=False, timeout=60) as response:
+            first = next(parts := response.iter_text())
+            for rank in psutil.Process(agent.pid).children():
+                rank.terminate()
+            assert events(first + "".join(parts))[-1]["choices"][0]["finish_reason"] == "length"
+        assert agent.wait(30) == 0
+
+
 def test_torchrun_serves_a_request_from_rank_0(checkpoints, tmp_path):
     (script := tmp_path / "script.py").write_text(REQUEST)
-    flags = ("--nproc-per-node=2", "--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={free_port()}")
-    with python(
-        "-m", "torch.distributed.run", *flags, script, checkpoints.folder(), "torchrun", stdout=subprocess.PIPE
-    ) as agent:
+    with torchrun(script, checkpoints.folder(), "torchrun") as agent:
         [line] = agent.communicate(timeout=300)[0].splitlines()
     assert agent.returncode == 0
     assert_is_right(json.loads(line), checkpoints.reference())

@@ -1,18 +1,26 @@
 """What one device shrugs off must not put the ranks out of step."""
 
+import gc
 import os
 import shutil
 import signal
 import threading
+from contextlib import contextmanager
+from copy import deepcopy
 from fractions import Fraction
+from functools import partial
+from pathlib import Path
 
 import pytest
+import torch
 
 from polyport import LLM, SamplingParams
 from polyport.errors import EngineError
 from polyport.group import Group
+from polyport.lora.files import AdapterFiles
 from polyport.parallel import wire
 from support.adapters import ALL_LINEAR, make_adapter
+from support.servers import eventually
 from support.tiny_models import assert_logprobs_match, random_tokens
 
 pytestmark = [pytest.mark.usefixtures("reused_workers"), pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -58,7 +66,52 @@ def test_an_adapter_may_be_overwritten_while_its_request_waits(checkpoints, adap
             assert_logprobs_match(model, result, 5e-4)
         assert_answers(llm, models[3], requests[2])
         assert_answers(llm, models[0], requests[0])
-        assert len(llm.engine.adapter_store._kept_by_others) <= 2
+
+
+@contextmanager
+def worker_lagging(world):
+    """Rank 0 runs ahead, as it does on a device with a queue. What it computes meanwhile is wrong."""
+    shards, queue = world.steps.shards, []
+
+    def queued(call, result):
+        return lambda x: (queue.append(partial(call, deepcopy(x))), result(x))[1]
+
+    with pytest.MonkeyPatch.context() as patch:
+        for owner, name in ((world.journal, "send"), (shards, "all_reduce"), (shards, "broadcast")):
+            patch.setattr(owner, name, queued(getattr(owner, name), lambda x: x))
+        patch.setattr(shards, "all_gather", queued(shards.all_gather, lambda x: torch.cat([x, x])))
+        yield
+    with torch.inference_mode():
+        for call in queue:
+            call()
+
+
+def test_a_lagging_worker_still_has_an_adapter_that_rank_0_has_let_go(checkpoints, adapters, tmp_path):
+    (first, _), (second, model), (third, rewritten) = adapters
+    with LLM(checkpoints.folder(), **TENSOR, **LORA, distributed_timeout_seconds=20) as llm:
+        with worker_lagging(llm.engine.world):
+            aborted = llm.stream("Hello", greedy(), first)
+            next(aborted)
+            aborted.close()
+            shutil.copy(tmp_path / "2" / "adapter_model.safetensors", tmp_path / "0")
+            for displacing in (second, third):
+                llm.generate("Other words", greedy(), displacing)
+                gc.collect()
+            llm.stream("Loaded only", greedy(), second)
+        assert_answers(llm, model, second)
+        assert_answers(llm, rewritten, first)
+
+
+@pytest.mark.parametrize("layout", [PIPELINE, REPLICAS | TENSOR], ids=["pipeline", "replicas-tensor"])
+def test_workers_are_told_to_forget_adapters_and_can_read_them_again(checkpoints, adapters, monkeypatch, layout):
+    with LLM(checkpoints.folder(), **layout, **LORA) as llm:
+        world, sent = llm.engine.world, []
+        line = world.orders.get(1, world.journal)
+        monkeypatch.setattr(line, "send", lambda message, send=line.send: (sent.extend(message or ()), send(message)))
+        for request, model in adapters * 2:
+            assert_answers(llm, model, request)
+        forgotten = [Path(each[-1].folder).name for each in sent if isinstance(each[-1], AdapterFiles)]
+        assert forgotten[:4] == ["0", "1", "2", "0"]
 
 
 @pytest.mark.parametrize("layout", [TENSOR, REPLICAS], ids=["tensor", "replicas"])
@@ -132,4 +185,18 @@ def test_a_worker_that_hangs_while_loading_fails_the_request(checkpoints, adapte
         rescue.start()
         with pytest.raises(EngineError, match="a rank that is loading an adapter has not answered"):
             llm.generate("Hello", greedy(), adapters[0][0])
+        rescue.cancel()
+
+
+def test_a_replica_that_hangs_between_requests_fails_the_next(checkpoints):
+    """Its last report, which says that it is idle, is read only after it has been given more."""
+    with LLM(checkpoints.folder(), **REPLICAS) as llm:
+        llm.generate(["a", "b"], [greedy(1), greedy(200)])  # it ends last
+        eventually(lambda: not llm.engine._inbox.empty())
+        [(worker, _)], llm.engine._step_seconds = llm.engine.launcher._busy, 0.5
+        worker.send_signal(signal.SIGSTOP)
+        rescue = threading.Timer(30, worker.kill)
+        rescue.start()
+        with pytest.raises(EngineError, match=r"replica 1 has not answered for 0\.5 s"):
+            llm.generate(["a", "b"], greedy())
         rescue.cancel()

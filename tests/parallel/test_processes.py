@@ -6,7 +6,6 @@ import signal
 import stat
 import subprocess
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -64,20 +63,6 @@ def test_a_lost_worker_fails_requests_and_leaves_no_orphan(checkpoints, harm, me
         assert not worker.is_running()
         with pytest.raises(EngineError, match=message):
             llm.generate("Hello")
-
-
-def test_a_replica_that_hangs_between_requests_fails_the_next(checkpoints):
-    """Its last report, which says that it is idle, is read only after it has been given more."""
-    options = {"device": "cpu", "data_parallel_size": 2, "max_num_seqs": 4, "distributed_timeout_seconds": 4}
-    with LLM(checkpoints.folder(), **options) as llm:
-        llm.generate(["a", "b"], [SamplingParams(max_tokens=n, ignore_eos=True) for n in (1, 200)])  # it ends last
-        eventually(lambda: not llm.engine._inbox.empty())
-        worker_of(llm).suspend()
-        rescue = threading.Timer(30, worker_of(llm).resume)
-        rescue.start()
-        with pytest.raises(EngineError, match="replica 1 has not answered for 4 s"):
-            llm.generate(["a", "b"], SCORED)
-        rescue.cancel()
 
 
 def test_a_server_with_replicas_answers_and_fails_when_an_idle_worker_dies(checkpoints):

@@ -4,7 +4,7 @@ So a step's message holds only what is new: arrivals, the last tokens, and depar
 """
 
 from itertools import count
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -13,9 +13,11 @@ from polyport.engine.capacity import Capacity
 from polyport.engine.runner import Runner
 from polyport.engine.scheduler import Schedule, Scheduler
 from polyport.errors import EngineError
+from polyport.lora.files import AdapterFiles
 from polyport.lora.slots import AdapterSlots
+from polyport.parallel.adapters import FollowingStore
 from polyport.parallel.messages import Line
-from polyport.parallel.wire import Packer, Unpacker
+from polyport.parallel.wire import Packer, Unpacker, adapter_files
 from polyport.platform import Platform
 
 
@@ -24,24 +26,28 @@ class JournalingScheduler(Scheduler[Answer]):
         super().__init__(capacity, prefix_caching, adapters)
         self._line, self._packer, self._counter = line, Packer(), count()
         self._numbers: dict[Answer, int] = {}
-        self._entries: list[tuple[Any, ...]] = [("reset",)]
+        self._entries: list[tuple[Any, ...]] = []
+        self._accepted: list[int] = []
+        """Numbers and tokens in turn, since the last entry. A step has hundreds, so they get no entries."""
+        self._note("reset")
 
     def add(self, sequence: Answer) -> None:
         self._numbers[sequence] = number = next(self._counter)
-        self._entries.append(("add", number, self._packer.pack(sequence)))
+        self._note("add", number, self._packer.pack(sequence))
         super().add(sequence)
 
     def remove(self, sequence: Answer) -> None:
         if sequence in self._numbers:  # not if it came before a reset
-            self._entries.append(("remove", self._numbers.pop(sequence)))
+            self._note("remove", self._numbers.pop(sequence))
         super().remove(sequence)
 
     def settle(self, sequence: Answer, accepted: int) -> None:
-        self._entries.append(("settle", self._numbers[sequence], accepted))
+        self._note("settle", self._numbers[sequence], accepted)
         super().settle(sequence, accepted)
 
     def accept(self, sequence: Answer, token: int) -> None:
-        self._entries.append(("accept", self._numbers[sequence], token))
+        self._accepted.append(self._numbers[sequence])
+        self._accepted.append(token)
         Scheduler.accept(self, sequence, token)
 
     def forget_prefixes(self) -> None:
@@ -49,7 +55,7 @@ class JournalingScheduler(Scheduler[Answer]):
         super().forget_prefixes()
 
     def release(self) -> None:
-        self._entries.append(("release",))
+        self._note("release")
         super().release()
 
     def schedule(self, admissions: int | None = None) -> Schedule[Answer]:
@@ -58,15 +64,27 @@ class JournalingScheduler(Scheduler[Answer]):
         running = self._running if self._capacity.drafts else ()
         drafts = [(self._numbers[each], each.drafts) for each in running if each.drafts and each in self._numbers]
         schedule = super().schedule()
-        self._entries.append(("schedule", drafts, len(schedule.admitted) if schedule.awaits_adapter else -1))
+        self._note("schedule", drafts, len(schedule.admitted) if schedule.awaits_adapter else -1)
         if schedule:
-            self._line.send(self._entries)
-            self._entries = []
+            self._send()
         return schedule
+
+    def forget(self, files: AdapterFiles) -> None:
+        """At once, since this replica may have no step for a long time."""
+        self._note("forget", files)
+        self._send()
+
+    def _note(self, *call: Any) -> None:
+        self._entries.append((self._accepted, *call))
+        self._accepted = []
+
+    def _send(self) -> None:
+        self._line.send(self._entries)
+        self._entries = []
 
 
 class Follower:
-    """An entry is the name of a method, followed by its arguments."""
+    """An entry is the tokens that were accepted before it, the name of a method, and its arguments."""
 
     def __init__(self, runner: Runner, platform: Platform, capacity: Capacity, prefix_caching: bool) -> None:
         self._runner, self._platform, self._capacity, self._prefix_caching = runner, platform, capacity, prefix_caching
@@ -76,7 +94,9 @@ class Follower:
         """Until the leader sends None."""
         with torch.inference_mode(), self._platform.active():
             while (entries := line.receive()) is not None:
-                for name, *arguments in entries:
+                for accepted, name, *arguments in entries:
+                    for number, token in zip(accepted[::2], accepted[1::2], strict=True):
+                        self._scheduler.accept(self._answers[number], token)
                     getattr(self, name)(*arguments)
 
     def reset(self) -> None:
@@ -94,8 +114,9 @@ class Follower:
     def settle(self, number: int, accepted: int) -> None:
         self._scheduler.settle(self._answers[number], accepted)
 
-    def accept(self, number: int, token: int) -> None:
-        self._scheduler.accept(self._answers[number], token)
+    def forget(self, files: list[Any]) -> None:
+        assert self._runner.lora
+        cast(FollowingStore, self._runner.lora.store).forget(adapter_files(files))
 
     def forget_prefixes(self) -> None:
         self._scheduler.forget_prefixes()

@@ -1,5 +1,6 @@
 """Starting the other ranks. On one machine they are child processes, which find each other through a folder."""
 
+import logging
 import os
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from torch import distributed
 from polyport.parallel.messages import encode
 from polyport.subprocesses import describe_exit, start_python
 
+logger = logging.getLogger(__name__)
 _INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME", "MCCL_SOCKET_IFNAME")
 
 
@@ -40,8 +42,19 @@ class Launcher:
         """Which worker has ended, and how."""
         return None
 
+    def give_up(self, cause: str) -> None:
+        """From another thread: end the start's wait for workers that have hung."""
+        self.close()
+
     def close(self, patience: float = 0) -> None:
         """End every worker that has not ended by itself within these seconds."""
+
+
+class TorchrunLauncher(Launcher):
+    def give_up(self, cause: str) -> None:
+        """Only torchrun can end the others, which it does once one rank has ended."""
+        logger.error("%s", cause)
+        os._exit(1)
 
 
 def open_store(address: str | tuple[str, int]) -> distributed.Store:
@@ -83,6 +96,10 @@ class LocalLauncher(Launcher):
             return None
         rank, code = min(ended.items(), key=lambda each: each[1])  # a signal is likelier to be the first cause
         return f"the worker of rank {rank} has ended ({describe_exit(code)})"
+
+    def give_up(self, cause: str) -> None:
+        for worker in self.workers.values():
+            worker.kill()
 
     def close(self, patience: float = 0) -> None:
         deadline = time.monotonic() + patience

@@ -5,13 +5,14 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any, cast
+from typing import Any
 
 from polyport.engine.answer import Answer
 from polyport.engine.engine import Engine
 from polyport.engine.scheduler import Scheduler
 from polyport.errors import EngineError
-from polyport.parallel.adapters import SharedStore
+from polyport.lora.files import AdapterFiles
+from polyport.parallel.adapters import FollowingStore, LeadingStore
 from polyport.parallel.interrupts import interrupts_deferred
 from polyport.parallel.journal import JournalingScheduler
 from polyport.parallel.launcher import Launcher
@@ -29,8 +30,10 @@ class Leader(Engine):
         self._closed, self._failing = threading.Event(), threading.Lock()
         self._catching_up = False
         super().__init__(*arguments)
-        if store := self._shared_store:
-            store.failure = lambda: self.failure
+        store = self._runner.lora and self._runner.lora.store
+        self._leading_store = store if isinstance(store, LeadingStore) else None
+        if self._leading_store:
+            self._leading_store.failure = lambda: self.failure
         self._watcher = threading.Thread(target=self._watch, name="polyport-watcher", daemon=True)
         self._watcher.start()
 
@@ -75,7 +78,16 @@ class Leader(Engine):
         return advanced
 
     def healthy_step(self) -> list[Answer]:
+        while self._leading_store and self._leading_store.dropped:
+            self.forget(self._leading_store.dropped.popleft())
         return super().step()
+
+    def forget(self, files: AdapterFiles) -> None:
+        """Rank 0 has let an adapter go, so every request for it has been removed by now."""
+        if isinstance(store := self.adapter_store, FollowingStore):
+            store.forget(files)
+        if isinstance(self.scheduler, JournalingScheduler):
+            self.scheduler.forget(files)
 
     def reset(self) -> None:
         """Earlier stages have begun the steps that are scheduled, so those must run."""
@@ -104,6 +116,7 @@ class Leader(Engine):
             with suppress(RuntimeError):
                 self.dismiss()
         self.launcher.close(patience=0 if self.failure else 5)
+        self._leading_store = None
         del self._runner, self.drafter  # recordings that hold collectives must go before their groups
         gc.collect()
         self.world.close()
@@ -115,7 +128,7 @@ class Leader(Engine):
         self.world.journal.flush()
 
     def overdue(self, now: float) -> str | None:
-        store = self._shared_store
+        store = self._leading_store
         if store and now - (store.waiting_since or now) > self._step_seconds:
             return "a rank that is loading an adapter"
         began = self._step_began
@@ -123,10 +136,6 @@ class Leader(Engine):
             return None
         first, others = self.world.layout.rank, self.world.layout.replica_size - 1
         return f"one of ranks {first + 1} to {first + others}" if others > 1 else f"rank {first + others}"
-
-    @property
-    def _shared_store(self) -> SharedStore | None:
-        return cast(SharedStore, self._runner.lora.store) if self._runner.lora else None
 
     def _schedule(self) -> bool:
         return not self._catching_up and super()._schedule()

@@ -14,7 +14,7 @@ from polyport.lora.store import AdapterStore
 from polyport.ops import Step
 from polyport.ops.collectives import Broadcast
 from polyport.options import EngineOptions
-from polyport.parallel.adapters import SharedStore
+from polyport.parallel.adapters import FollowingStore, LeadingStore
 from polyport.parallel.splitting import split_model
 from polyport.parallel.world import World
 from polyport.registry.report import report
@@ -36,7 +36,7 @@ class Rank(Alone):
         return (Step(Broadcast(dtype=torch.int64), group=group),) if group else ()
 
     def adapter_store(self, *arguments: Any) -> AdapterStore:
-        return SharedStore(self._world.loading, *arguments)
+        return (FollowingStore if self._world.layout.rank else LeadingStore)(self._world.loading, *arguments)
 
     def common(self, items: list[_T]) -> list[_T]:
         others = self._world.agree(list(map(repr, items)))

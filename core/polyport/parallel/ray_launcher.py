@@ -91,6 +91,10 @@ class RayLauncher(Launcher):
             return f"the worker of rank {self._work[ended]} has ended"
         return None
 
+    def give_up(self, cause: str) -> None:
+        for actor in self._actors:
+            ray.kill(actor)
+
     def close(self, patience: float = 0) -> None:
         while self._actors:
             ray.kill(self._actors.pop())

@@ -11,11 +11,12 @@ from typing import Any
 from polyport.engine.answer import Answer
 from polyport.engine.engine import Statistics
 from polyport.grammars import Grammars
+from polyport.lora.files import AdapterFiles
 from polyport.parallel.interrupts import interrupts_deferred
 from polyport.parallel.leader import Leader
 from polyport.parallel.messages import Line
 from polyport.parallel.routing import Router
-from polyport.parallel.wire import Packer, Unpacker
+from polyport.parallel.wire import Packer, Unpacker, adapter_files
 from polyport.results import Logprob, TokenLogprobs
 
 _IDLE_SECONDS = 0.002
@@ -102,6 +103,11 @@ class Replicas(Leader):
                 self._router.began(answer)
         return advanced
 
+    def forget(self, files: AdapterFiles) -> None:
+        super().forget(files)
+        for replica in self.world.orders:
+            self._unsent.setdefault(replica, []).append((None, files))
+
     def holds(self, answer: Answer) -> bool:
         return answer in self._places or super().holds(answer)
 
@@ -168,7 +174,10 @@ def _read_logprobs(plain: Any) -> TokenLogprobs | None:
 
 
 def serve_replica(engine: Leader, grammars: Grammars) -> None:
-    """Lead a replica on the orders of the user's process, until it sends None."""
+    """Lead a replica on the orders of the user's process, until it sends None.
+
+    An order is a number with an answer to add, a number alone to abort, or no number and an adapter to forget.
+    """
     replica, inbox = engine.world.layout.replica, SimpleQueue[Any]()
     reports, unpacker = engine.world.reports[replica], Unpacker(grammars.compile)
     answers, numbers = dict[int, Answer](), dict[Answer, int]()
@@ -181,7 +190,9 @@ def serve_replica(engine: Leader, grammars: Grammars) -> None:
                 reports.flush()
                 return
             for number, packed in orders:
-                if packed:
+                if number is None:
+                    engine.forget(adapter_files(packed))
+                elif packed:
                     answers[number] = answer = unpacker.unpack(*packed)
                     numbers[answer] = number
                     if answer.output.finish_reason:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import sys
 import threading
 import time
@@ -21,12 +22,13 @@ from polyport.errors import EngineError, OptionError, PolyportError
 from polyport.intake import Intake
 from polyport.options import EngineOptions
 from polyport.parallel.journal import Follower
-from polyport.parallel.launcher import Assignment, Launcher, LocalLauncher, on_loopback, open_store
+from polyport.parallel.launcher import Assignment, Launcher, LocalLauncher, TorchrunLauncher, on_loopback, open_store
 from polyport.parallel.layout import Layout
 from polyport.parallel.leader import Leader
 from polyport.parallel.rank import Rank
 from polyport.parallel.replicas import Replicas, serve_replica
 from polyport.parallel.splitting import check_layout
+from polyport.parallel.stalls import arrivals, arrive, stalls_limited
 from polyport.parallel.world import World
 from polyport.platform import Platform
 from polyport.registry.discovery import open_platform
@@ -59,6 +61,7 @@ def start_parallel(files: ModelFiles, platform: Platform, options: EngineOptions
             launcher = _ray().RayLauncher(model, plain, platform, size)
             device, neighbours = launcher.device, launcher.neighbours
         elif options.is_under_torchrun:
+            launcher = TorchrunLauncher()
             rank, device, neighbours, launcher.store = _from_torchrun(platform, size)
         else:
             devices = platform.devices_for(size)
@@ -69,15 +72,16 @@ def start_parallel(files: ModelFiles, platform: Platform, options: EngineOptions
         platform = open_platform(device)
         platform.share_machine(neighbours)
         if rank:
-            sys.exit(0 if _work(files, platform, options, rank, launcher.store) else 1)
-        world = _await_workers(launcher, size, partial(_connect, platform, options, 0, launcher.store))
-        undo.callback(world.close)
-        undo.callback(launcher.close)  # first, or closing the groups could wait for a worker
-        try:
-            bound, parts = _start_rank(files, platform, options, world)
-        except RuntimeError as error:
-            time.sleep(0.2)
-            raise EngineError(f"the start failed: {launcher.failure() or error}") from error
+            sys.exit(0 if _work(files, platform, options, rank, launcher.store, launcher.give_up) else 1)
+        with stalls_limited(launcher.store, size, options.distributed_timeout_seconds, launcher.give_up):
+            world = _await_workers(launcher, size, partial(_connect, platform, options, 0, launcher.store))
+            undo.callback(world.close)
+            undo.callback(launcher.close)  # first, or closing the groups could wait for a worker
+            try:
+                bound, parts = _start_rank(files, platform, options, world)
+            except RuntimeError as error:
+                time.sleep(0.2)
+                raise EngineError(f"the start failed: {launcher.failure() or error}") from error
         engine = (Replicas if world.orders else Leader)(world, launcher, options.distributed_timeout_seconds, *parts)
         undo.pop_all()
     return Started(platform, bound, intake, engine)
@@ -92,14 +96,25 @@ def work(assignment: Assignment) -> bool:
     return _work(files, platform, options, assignment.rank, open_store(assignment.store))
 
 
-def _work(files: ModelFiles, platform: Platform, options: EngineOptions, rank: int, store: distributed.Store) -> bool:
-    store.add("ready", 1)
-    world = _connect(platform, options, rank, store)
-    try:
-        bound, (runner, drafter, *rest) = _start_rank(files, platform, options, world)
-    except PolyportError:  # rank 0 has it too, and reports it
-        world.close()
-        return False
+def _work(
+    files: ModelFiles,
+    platform: Platform,
+    options: EngineOptions,
+    rank: int,
+    store: distributed.Store,
+    give_up: Callable[[str], None] | None = None,
+) -> bool:
+    arrive(store, rank)
+    with stalls_limited(store, options.ranks, options.distributed_timeout_seconds, give_up):
+        world = _connect(platform, options, rank, store)
+        try:
+            bound, (runner, drafter, *rest) = _start_rank(files, platform, options, world)
+        except PolyportError:  # rank 0 has it too, and reports it
+            world.close()
+            return False
+    if options.is_under_torchrun and threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGTERM, signal.SIGINT):  # torchrun signals every rank, and rank 0 has requests to finish
+            signal.signal(number, signal.SIG_IGN)
     try:
         if world.layout.leads:
             engine = Leader(world, Launcher(), options.distributed_timeout_seconds, runner, drafter, *rest)
@@ -149,7 +164,8 @@ def _await_workers(launcher: Launcher, size: int, connect: Callable[[], World]) 
         except Exception as error:
             world.set_exception(EngineError(f"the ranks could not connect: {error}"))
 
-    _wait_until(lambda: launcher.store.add("ready", 0) >= size - 1, launcher)
+    arrive(launcher.store, 0)
+    _wait_until(lambda: all(arrivals(launcher.store, size)), launcher)
     threading.Thread(target=run, name="polyport-connecting", daemon=True).start()
     _wait_until(world.done, launcher)
     return world.result()

@@ -10,6 +10,7 @@ from polyport import errors
 from polyport.group import FOREVER, Group
 from polyport.parallel.layout import Layout
 from polyport.parallel.messages import Line, gather
+from polyport.parallel.stalls import arrive
 
 
 class StepGroups(NamedTuple):
@@ -66,6 +67,7 @@ class World:
 
     def agree(self, value: Any, failure: BaseException | None = None) -> list[Any]:
         """Every rank's value. If any rank failed, all raise its error."""
+        arrive(self._store, self.layout.rank)
         return raise_first(gather(self.everyone, (value, describe_failure(failure))))
 
     def abort(self) -> None:
