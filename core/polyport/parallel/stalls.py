@@ -35,6 +35,7 @@ class Activity:
                 seconds_before, size_before = self._seen.get(process.pid, (0, 0))
                 moved = abs(size - size_before) >= _BUSY_BYTES
                 advanced |= moved or seconds - seconds_before > _BUSY_SHARE * (now - self._looked)
+                advanced |= process is not own and process.status() == psutil.STATUS_RUNNING  # on a crowded machine
                 self._seen[process.pid] = seconds, size if moved else size_before
         self._looked = now
         return advanced
