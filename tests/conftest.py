@@ -28,7 +28,9 @@ _VENDORS = {"cuda": "nvidia", "npu": "ascend"}
 
 def pytest_addoption(parser):
     parser.addoption("--platform", help="Run only this platform's tests.")
-    parser.addoption("--device", default="cpu", help="The real device for test_on_device.py.")
+    parser.addoption("--device", default="cpu", help="The real device for test_on_device.py and for scenarios.")
+    parser.addoption("--scenarios", type=int, help="How many test_features_together.py runs, in place of a quick few.")
+    parser.addoption("--first-seed", type=int, default=0, help="The seed of the first of those.")
     parser.addoption("--update-support", action="store_true", help="Rewrite the table in docs/support.md.")
 
 
