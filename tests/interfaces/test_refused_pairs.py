@@ -111,9 +111,11 @@ def attempts(user):
             *(start_on(ascend.SETUPS["310P"], dtype=dtype) for dtype in ("bfloat16", "float32")),
             start_on(partial(nvidia.nvidia, (7, 5)), dtype="bfloat16"),
         ],
+        "has no FP8 type": [start_on(ascend.SETUPS[chip], kv_cache_dtype="fp8") for chip in ("A2", "A3", "310P")],
+        "already in FP8": [start(config={"quantization_config": {"quant_method": "fp8"}}, quantization="int8")],
         "cannot be obeyed": [
             start_on(xpu.emulate_xpu, backend="attention=xpu", dtype="float32"),
-            start_on(ascend.SETUPS["310P"], backend="attention=ascend", kv_cache_dtype="fp8"),
+            start_on(ascend.SETUPS["A5"], backend="attention=ascend", kv_cache_dtype="fp8"),
         ],
         "contradicts": [partial(user.command, "serve", "--lora-dir=.", "--no-enable-lora")],
         "use generate": [partial(user.command, "chat", flag) for flag in ("--n=2", "--logprobs=1")],
