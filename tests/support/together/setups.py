@@ -98,7 +98,7 @@ def draw_setup(number, device):
         options |= draw.choice([each for each in layouts if "swiftkv" not in family or "pipeline" not in str(each)])
     if draw.random() < (0.1 if is_slow else 0.2):
         options["quantization"] = draw.choice(["fp8", "int8"] if device == "cpu" else ["fp8"])
-    if draw.random() < 0.15:
+    if draw.random() < 0.15 and (not place.startswith("npu") or place == "npu A5"):
         options["kv_cache_dtype"] = "fp8"
     is_half = place in EMULATED or place == "amx" or draw.random() < 0.25
     if device != "cpu":  # its 8-bit kernels are for these
