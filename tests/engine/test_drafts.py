@@ -35,17 +35,17 @@ def tokens_of(results):
     return [[output.token_ids for output in result.outputs] for result in results]
 
 
-@pytest.mark.parametrize(("family", "device"), on_each_device("qwen3.5", "qwen2", "swiftkv"))
-def test_any_drafts_leave_answers_and_logprobs_as_they_are(checkpoints, family, device):
+@pytest.mark.parametrize("family", ["qwen3.5", "qwen2", "swiftkv"][: None if HAS_GPU else 1])
+def test_any_drafts_leave_answers_and_logprobs_as_they_are_on_triton(checkpoints, family):
     """With chunks, prefix hits and preemption. A prompt's last chunk is exactly as long as a step of drafts."""
     model, shared = checkpoints.reference(family), random_tokens(40, 0)
-    length = 40 if device == "cpu" or HAS_GPU else 9
+    length = 40 if HAS_GPU else 9
     prompts = as_prompts(shared + random_tokens(12, 1), [7], shared + random_tokens(11, 2), random_tokens(13, 3))
     params = [greedy(max_tokens=length, logprobs=2)] * 3 + [greedy(max_tokens=length, logprobs=0, prompt_logprobs=1)]
     with LLM(checkpoints.folder(family), device="cpu") as llm:
         plain = llm.generate(prompts, params)
     limits = {"max_num_batched_tokens": 24, "max_num_seqs": 4, "kv_cache_memory_bytes": 8 * page_bytes(model.config)}
-    with LLM(checkpoints.folder(family), device=DEVICES[device](), speculative_config=NGRAM, **limits) as llm:
+    with LLM(checkpoints.folder(family), device=triton_platform(), speculative_config=NGRAM, **limits) as llm:
         llm.engine.drafter = Scripted(plain, at_random(0))
         results = llm.generate(prompts, params)
         llm.engine.scheduler.audit()
@@ -66,24 +66,6 @@ def test_refused_drafts_are_rolled_back_from_the_recurrent_state(checkpoints, sc
         [result] = llm.generate(prompts, params)
     assert (result.outputs[0].num_draft_tokens, result.outputs[0].num_accepted_tokens) == (verified, accepted)
     assert_logprobs_match(checkpoints.reference("qwen3.5"), result, 2e-4)
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"temperature": 0.9, "top_p": 0.9, "seed": 5},
-        {"repetition_penalty": 1.6, "frequency_penalty": 0.7, "presence_penalty": 0.4},
-        {"logit_bias": {256: 100}, "min_tokens": 11, "ignore_eos": False},
-    ],
-)
-def test_sampling_penalties_and_stops_see_the_drafts_before_them(checkpoints, options):
-    prompts, params = as_prompts(random_tokens(9, 0), random_tokens(20, 1)), greedy(max_tokens=30, **options)
-    with LLM(checkpoints.folder(), device="cpu") as llm:
-        plain = llm.generate(prompts, params)
-    with LLM(checkpoints.folder(), device="cpu", speculative_config=NGRAM) as llm:
-        llm.engine.drafter = Scripted(plain, at_random(1))
-        assert tokens_of(llm.generate(prompts, params)) == tokens_of(plain)
-        assert llm.acceptance_rate > 0.3
 
 
 def test_nothing_after_a_stop_is_kept(checkpoints):

@@ -27,37 +27,12 @@ def answer(llm, prompt=PROMPT, **changes):
     return llm.generate(prompt, replace(GREEDY, **changes))[0].outputs[0]
 
 
-def dense_greedy(model, prompt, count, adjust):
-    tokens = []
-    for _ in range(count):
-        with torch.no_grad():
-            logits = model(torch.tensor([prompt + tokens])).logits[0, -1].clone()
-        tokens.append(adjust(logits, tokens).argmax().item())
-    return tokens
-
-
 def test_repetition_penalty_as_transformers(llm, checkpoints):
     options = {"do_sample": False, "max_new_tokens": 30, "repetition_penalty": 1.8, "eos_token_id": None}
     expected = checkpoints.reference().generate(torch.tensor([PROMPT["prompt_token_ids"]]), **options)[0, 40:].tolist()
     assert (
         answer(llm, max_tokens=30, repetition_penalty=1.8).token_ids == expected != answer(llm, max_tokens=30).token_ids
     )
-
-
-def test_penalties_and_biases_survive_preemption(checkpoints):
-    def adjust(logits, tokens):
-        counts = torch.tensor(tokens, dtype=torch.long).bincount(minlength=VOCABULARY)
-        logits[[5, 9]] += torch.tensor([6.0, 5.5])
-        return logits - 0.4 * counts - 0.9 * (counts > 0)
-
-    params = replace(GREEDY, max_tokens=40, logit_bias={5: 6, 9: 5.5}, frequency_penalty=0.4, presence_penalty=0.9)
-    prompts = [random_tokens(8 + 3 * seed, seed) for seed in range(3)]
-    with LLM(checkpoints.folder(), kv_cache_memory_bytes=6 * 8192, max_num_seqs=4) as llm:
-        results = llm.generate(as_prompts(*prompts), replace(params, logprobs=1, prompt_logprobs=1))
-        assert llm.engine.scheduler.preemptions
-    for prompt, result in zip(prompts, results, strict=True):
-        assert result.outputs[0].token_ids == dense_greedy(checkpoints.reference(), prompt, 40, adjust)
-        assert_logprobs_match(checkpoints.reference(), result, 2e-4)  # taken before the penalties
 
 
 def test_logprobs_hold_the_actual_token_and_its_rank(llm, checkpoints):

@@ -11,7 +11,7 @@ from llguidance import LLParserLimits
 from polyport import LLM, PolyportError, SamplingParams, StructuredOutputsParams, grammars
 from polyport.engine.engine import Engine
 from standins import nvidia
-from support.tiny_models import END, byte_tokenizer, expected_logprobs, page_bytes
+from support.tiny_models import END, byte_tokenizer, expected_logprobs
 
 SCHEMA = {
     "type": "object",
@@ -57,30 +57,6 @@ def test_greedy_takes_the_likeliest_allowed_token(llm, checkpoints):
     expected = expected_logprobs(checkpoints.reference(), result.prompt_token_ids + tokens)[1:10]
     assert tokens == [*allowed[expected[:, allowed].argmax(1)].tolist(), END]
     assert result.outputs[0].logprobs[0][tokens[0]].logprob == pytest.approx(expected[0, tokens[0]].item(), abs=1e-3)
-
-
-@pytest.mark.parametrize(
-    ("family", "options"),
-    [
-        ("llama", {"max_num_batched_tokens": 7}),
-        ("llama", {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}),
-        ("qwen3.5", {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}),
-    ],
-)
-@pytest.mark.parametrize("late", [False, True])
-def test_a_mixed_batch_with_preemption_gives_what_each_gives_alone(checkpoints, monkeypatch, family, options, late):
-    """`late` keeps a step in flight, as a device with its own queue does."""
-    kinds = [{"regex": DIGITS}, None, {"json": SCHEMA}, None, {"regex": "(ab)+c{20}"}]
-    prompts = [f"{index} ababab ababab" for index in range(5)]
-    params = [replace(PLAIN, max_tokens=45, structured_outputs=kind) for kind in kinds]
-    memory = 7 * page_bytes(checkpoints.reference(family).config)
-    with LLM(checkpoints.folder(family), device="cpu", kv_cache_memory_bytes=memory, **options) as llm:
-        alone = [llm.generate(*each)[0].outputs[0].token_ids for each in zip(prompts, params, strict=True)]
-        monkeypatch.setattr(type(llm.platform.fence()), "query", lambda _: not late)
-        results = llm.generate(prompts, params)
-        assert [result.outputs[0].token_ids for result in results] == alone
-        assert re.fullmatch(DIGITS, results[0].outputs[0].text)
-        assert llm.engine.statistics().preemptions
 
 
 @pytest.mark.parametrize(

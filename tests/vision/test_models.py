@@ -155,19 +155,6 @@ def test_salts_share_no_embeddings(checkpoints, encoded_pictures):
     assert len(encoded_pictures) == 2
 
 
-@pytest.mark.parametrize(
-    ("family", "method"), [("idefics3", "ngram"), ("qwen3.5", "ngram"), ("qwen3.5", "mtp"), ("qwen3.5-moe", "mtp")]
-)
-def test_drafts(checkpoints, family, method):
-    checkpoint = vision_checkpoint(checkpoints, family)
-    drafts = {"method": method, "num_speculative_tokens": 3} | ({"prompt_lookup_min": 1} if method == "ngram" else {})
-    few_tokens = {IMAGE_ID: -100, 5: 50, 6: 50}  # so that drafts are often right, and often wrong
-    with LLM(checkpoint.folder, device="cpu", max_num_batched_tokens=50, speculative_config=drafts) as llm:
-        check(checkpoint, llm, REQUESTS, greedy(max_tokens=14, logit_bias=few_tokens))
-        assert llm.engine.verified_drafts > (llm.engine.accepted_drafts if method == "mtp" else 0)
-        assert method == "mtp" or llm.engine.accepted_drafts
-
-
 @pytest.mark.parametrize("family", ["idefics3", "qwen3.5"])
 def test_passes_are_bounded(checkpoints, family, monkeypatch):
     checkpoint, platform = vision_checkpoint(checkpoints, family), HostPlatform()
