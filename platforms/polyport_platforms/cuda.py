@@ -34,8 +34,10 @@ class CudaPlatform(Accelerator):
         self.local_memory = self.properties.shared_memory_per_block_optin
         self.features = frozenset({"nvidia", "triton", "float32_products"})
         self.rules = (*self._vision_rules(), *self._decoder_rules(), Rule("triton"))
+        if self.capability >= (8, 9):
+            self.features |= {"fp8"}
         if self.capability >= (9, 0):
-            self.features |= {"dependent_launch"}
+            self.features |= {"dependent_launch", "tile_copies"}
         if self.capability < (8, 0):
             self.dtypes = (torch.float16, torch.float32)
 

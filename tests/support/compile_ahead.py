@@ -46,7 +46,9 @@ def compile_only(name):
     platform = InterpretedPlatform()
     platform.local_memory, platform.parallelism = shared_memory, 132
     if target.backend == "cuda" and target.arch >= 90:
-        platform.features |= {"dependent_launch"}
+        platform.features |= {"dependent_launch", "tile_copies"}
+    if target.backend == "cuda" and target.arch >= 89:
+        platform.features |= {"fp8"}
     return platform, compiled
 
 

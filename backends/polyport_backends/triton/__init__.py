@@ -10,14 +10,19 @@ from polyport_backends.triton.lora_rows import AdaptedSkinnyProduct, AdaptedVect
 from polyport_backends.triton.lora_tiles import SegmentedLowRank
 from polyport_backends.triton.masks import MaskTokens
 from polyport_backends.triton.prefill import DenseAttention, PromptAttention
-from polyport_backends.triton.products import SkinnyProduct, VectorProduct, WideProduct
+from polyport_backends.triton.product_few import FewRowsProduct
+from polyport_backends.triton.product_skinny import SkinnyProduct
+from polyport_backends.triton.product_tiled import EightBitProduct, LongGatedProduct, MiddleProduct
+from polyport_backends.triton.product_vector import VectorProduct
 from polyport_backends.triton.rotary import NormaliseAllHeads, PrepareHeads
 from polyport_backends.triton.rowwise import Activate, ActivatePlainly, ApplyGate, Normalise, Rescale
 from polyport_backends.triton.sampling import Sampler
 
+# Among kernels that claim the same steps, the first wins.
 KERNELS = (
-    VectorProduct, SkinnyProduct, WideProduct, LibraryProduct, DecodeAttention, VerifyAttention, PromptAttention,
-    DenseAttention, PrepareHeads, Convolution, DeltaSteps, DeltaChunks, FewExperts, GroupedExperts, Normalise,
-    Activate, ActivatePlainly, ApplyGate, Rescale, Sampler, LibraryEmbedding, LibraryAdd, MaskTokens,
-    AdaptedVectorProduct, AdaptedSkinnyProduct, SegmentedLowRank, NormaliseAllHeads,
+    VectorProduct, FewRowsProduct, EightBitProduct, MiddleProduct, LongGatedProduct, SkinnyProduct, LibraryProduct,
+    DecodeAttention, VerifyAttention, PromptAttention, DenseAttention, PrepareHeads, Convolution, DeltaSteps,
+    DeltaChunks, FewExperts, GroupedExperts, Normalise, Activate, ActivatePlainly, ApplyGate, Rescale, Sampler,
+    LibraryEmbedding, LibraryAdd, MaskTokens, AdaptedVectorProduct, AdaptedSkinnyProduct, SegmentedLowRank,
+    NormaliseAllHeads,
 )  # fmt: skip

@@ -7,7 +7,7 @@ A few tokens of a verifying sequence share a tile, and so its loads. Each such r
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -18,22 +18,33 @@ from polyport.batch import Batch, RowKind
 from polyport.ops import PagedAttention, Tensors
 from polyport.platform import Platform
 from polyport.registry.kernel import Claim, Ops, Steps
-from polyport_backends.triton.heads import Strides, cache_offset, load_heads, store_heads
-from polyport_backends.triton.launch import await_inputs, ceil_div, let_next_start, power_of_two, weight_of
-from polyport_backends.triton.ragged import find_tile, tile_count
-from polyport_backends.triton.rotary import PREPARATION, RotatingKernel, head_factors, load_rotated, write_cache
-from polyport_backends.triton.softmax import (
-    LOWEST,
-    SCORING_FIELDS,
-    Scoring,
-    absorb,
-    absorb_sinks,
-    reweigh,
-    shape_scores,
+from polyport_backends.triton.eight_bits import widen
+from polyport_backends.triton.heads import (
+    CACHE_FIELDS,
+    Strides,
+    cache_arguments,
+    cache_offset,
+    for_keys,
+    load_heads,
+    of_values,
+    store_heads,
 )
-
-_PIECE_FIELDS = tl.constexpr(8)
-"""A piece is (sequence, start, stop, context, the sequence's first piece, its count of pieces), padded."""
+from polyport_backends.triton.launch import await_inputs, ceil_div, let_next_start, power_of_two, weight_of
+from polyport_backends.triton.pieces import Cutting, cut, merge, read_piece, store_part
+from polyport_backends.triton.prefixes import PrefixPlan, SharedPrefixAttention
+from polyport_backends.triton.ragged import find_tile, tile_count
+from polyport_backends.triton.rotary import (
+    NO_ROTATION,
+    PREPARATION,
+    PrepareHeads,
+    RotatingKernel,
+    as_stored,
+    head_factors,
+    load_pairs,
+    rotate,
+    write_cache,
+)
+from polyport_backends.triton.softmax import SCORING_FIELDS, Scoring, absorb, absorb_sinks, empty_state, shape_scores
 
 
 @dataclass(frozen=True)
@@ -41,12 +52,12 @@ class Tiling:
     keys: int
     tokens: int
     queries: int
-    """The tokens times the group of query heads, padded to what a matrix unit takes."""
-    group: int
-    """The same, padded only to a power of two."""
+    """The tokens times the group of query heads, padded to a power of two."""
     merged_at_once: int
     warps: int
     stages: int
+    holds_back: bool
+    """The next kernel starts only after the wait. Its loads would otherwise delay the few that this one needs."""
 
 
 @triton.jit(do_not_specialize=["sequences"], do_not_specialize_on_alignment=["STARTS", "CONTEXTS"])
@@ -59,36 +70,6 @@ def _list_runs(STARTS: tl.tensor, CONTEXTS: tl.tensor, sequences: tl.tensor, RUN
     tl.store(RUNS + runs + run, sequence)
     tl.store(RUNS + 2 * runs + run, first_row + first)
     tl.store(RUNS + 3 * runs + run, count)
-
-
-@triton.jit(do_not_specialize=["sequences", "spare"], do_not_specialize_on_alignment=["CONTEXTS"])
-def _cut(
-    CONTEXTS: tl.tensor, PIECES: tl.tensor, sequences: tl.tensor, spare: tl.tensor, LEFT: tl.constexpr, T: tl.constexpr
-) -> None:
-    """Describe one piece. There are at most `sequences + spare`, and an unused one has a count of 0."""
-    piece, lanes = tl.program_id(0), tl.arange(0, 512)
-    visible = tl.zeros((), tl.int64)
-    for first in range(0, sequences, 512):
-        visible += tl.sum(tl.minimum(tl.load(CONTEXTS + first + lanes, first + lanes < sequences, 0), LEFT + 1))
-    most_tiles = tl.maximum(tl.cdiv(visible, spare * T.keys), 1).to(tl.int32)
-    record = PIECES + piece * _PIECE_FIELDS + 0 * lanes
-    earlier = 0
-    for first in range(0, sequences, 512):
-        contexts = tl.load(CONTEXTS + first + lanes, first + lanes < sequences, 0)
-        tiles = tl.cdiv(tl.minimum(contexts, LEFT + 1), T.keys)
-        counts = tl.cdiv(tiles, most_tiles)
-        length = tl.cdiv(tiles, tl.maximum(counts, 1)) * T.keys
-        firsts = earlier + tl.cumsum(counts, 0) - counts
-        starts = tl.maximum(contexts - 1 - LEFT, 0) + (piece - firsts) * length
-        owner = (firsts <= piece) & (piece < firsts + counts)
-        tl.store(record, first + lanes, owner)
-        tl.store(record + 1, starts, owner)
-        tl.store(record + 2, tl.minimum(starts + length, contexts), owner)
-        tl.store(record + 3, contexts, owner)
-        tl.store(record + 4, firsts, owner)
-        tl.store(record + 5, counts, owner)
-        earlier += tl.sum(counts)
-    tl.store(PIECES + piece * _PIECE_FIELDS + 5, 0, piece >= earlier)
 
 
 @triton.jit
@@ -108,14 +89,14 @@ def _absorb_tile(
     distance, visible = query_at - key_at[None, :], key_at[None, :] < stop
     if T.tokens > 1:
         visible &= (distance >= 0) & (distance <= S.left)
-    scores = shape_scores(tl.dot(q, tl.trans(k), input_precision="ieee"), distance, SLOPES, heads, S)
-    return absorb(state[0], state[1], state[2], tl.where(visible, scores, -float("inf")), v)
+    scores = shape_scores(tl.dot(q, tl.trans(widen(k, q.dtype)), input_precision="ieee"), distance, SLOPES, heads, S)
+    return absorb(state[0], state[1], state[2], tl.where(visible, scores, -float("inf")), widen(v, q.dtype))
 
 
 @triton.jit
-def _members(SIZE: tl.constexpr, tokens: tl.tensor, kv_head: tl.tensor, H: tl.constexpr, T: tl.constexpr) -> tl.tuple:
+def _members(tokens: tl.tensor, kv_head: tl.tensor, H: tl.constexpr, T: tl.constexpr) -> tl.tuple:
     """For each query of a tile: its token and head, its place among a piece's results, and whether it is real."""
-    index = tl.arange(0, SIZE)
+    index = tl.arange(0, T.queries)
     members = tl.minimum(index, tokens * H.group - 1)
     place = kv_head * (T.tokens * H.group) + members
     if T.tokens > 1:
@@ -125,42 +106,24 @@ def _members(SIZE: tl.constexpr, tokens: tl.tensor, kv_head: tl.tensor, H: tl.co
     return token, head, place, index < tokens * H.group
 
 
-@triton.jit
-def _merge(
-    PARTS: tl.tensor, LOG_TOTALS: tl.tensor, OUT: tl.tensor, first: tl.tensor, count: tl.tensor, kv_head: tl.tensor,
-    tokens: tl.tensor, H: tl.constexpr, T: tl.constexpr,
-) -> None:  # fmt: skip
-    token, heads, place, real = _members(T.group, tokens, kv_head, H, T)
-    peak, total = tl.full((T.group,), LOWEST, tl.float32), tl.full((T.group,), 0, tl.float32)
-    sums = tl.full((T.group, H.tile_dim), 0, tl.float32)
-    for start in range(0, count, T.merged_at_once):
-        pieces = start + tl.arange(0, T.merged_at_once)[None, :]
-        at = (first + tl.minimum(pieces, count - 1)) * (T.tokens * H.heads) + place[:, None]
-        # Past this processor's own cache, which other processors' stores do not update.
-        scores = tl.load(LOG_TOTALS + at, cache_modifier=".cg")
-        parts = tl.load(PARTS + at[:, :, None] * H.tile_dim + tl.arange(0, H.tile_dim), cache_modifier=".cg")
-        peak, total, sums, weights = reweigh(peak, total, sums, tl.where(pieces < count, scores, -float("inf")))
-        sums += tl.sum(weights[:, :, None] * parts, 1)
-    store_heads(OUT + (token * H.heads + heads) * H.dim, sums / total[:, None], real, H)
-
-
 @triton.jit(do_not_specialize=["table_width", "runs"], do_not_specialize_on_alignment=["PAGES", "SLOTS"])
 def _attend(
-    Q: tl.tensor, K: tl.tensor, V: tl.tensor, OUT: tl.tensor, KEYS: tl.tensor, VALUES: tl.tensor,
-    Q_GAIN: tl.tensor, K_GAIN: tl.tensor, SLOPES: tl.tensor, SINKS: tl.tensor,
-    PAGES: tl.tensor, table_width: tl.tensor, SLOTS: tl.tensor, ANGLES: tl.tensor,
-    PIECES: tl.tensor, PARTS: tl.tensor, LOG_TOTALS: tl.tensor, ARRIVALS: tl.tensor, RUNS: tl.tensor,
-    runs: tl.tensor, STRIDES: tl.constexpr, H: tl.constexpr, R: tl.constexpr, S: tl.constexpr, T: tl.constexpr,
-    EARLY: tl.constexpr,
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, OUT: tl.tensor, KEYS: tl.tensor, VALUES: tl.tensor, SCALES: tl.tensor,
+    Q_GAIN: tl.tensor, K_GAIN: tl.tensor, SLOPES: tl.tensor, SINKS: tl.tensor, PARTS: tl.tensor, LOG_TOTALS: tl.tensor,
+    PAGES: tl.tensor, table_width: tl.tensor, SLOTS: tl.tensor, ANGLES: tl.tensor, PIECES: tl.tensor,
+    ARRIVALS: tl.tensor, RUNS: tl.tensor, runs: tl.tensor,
+    STRIDES: tl.constexpr, H: tl.constexpr, R: tl.constexpr, S: tl.constexpr, T: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With `SLOTS`, the newest token is not yet in the cache: the last piece takes it from `K` and `V`."""
-    let_next_start(EARLY)
+    """With `SLOTS`, the newest token is not yet in the cache: the last piece takes it from `K` and `V`.
+
+    Without `ARRIVALS`, it runs beside the kernel for shared prefixes, and a later kernel merges the pieces of both.
+    """
+    let_next_start(EARLY and not T.holds_back)
     piece, kv_head = tl.program_id(0) // H.kv_heads, tl.program_id(0) % H.kv_heads
-    record = PIECES + piece * _PIECE_FIELDS
-    run, start, stop = tl.load(record).to(tl.int64), tl.load(record + 1), tl.load(record + 2)
-    context, first_piece, count = tl.load(record + 3), tl.load(record + 4), tl.load(record + 5)
+    run, start, stop, context, first_piece, count = read_piece(PIECES, piece)
     if count == 0:
-        await_inputs(EARLY)
+        if tl.program_id(0) == tl.num_programs(0) - 1:  # always unused; it makes this kernel end after the one before
+            await_inputs(EARLY)
         return
     is_last, sequence, row, tokens = stop == context, run, run, 1
     if RUNS is not None:
@@ -169,29 +132,36 @@ def _attend(
     if SLOTS is not None:
         stop = tl.minimum(stop, context - 1)
         slot = tl.load(SLOTS + row)
-    else:
+    elif ARRIVALS is not None:
         await_inputs(EARLY)
     PAGES += sequence * table_width
     key_at = start + tl.arange(0, T.keys)
     k, v = _load_pages(KEYS, VALUES, PAGES, key_at, stop, kv_head, H)
     q_factors, k_factors = head_factors(Q_GAIN, ANGLES, row, H, R), head_factors(K_GAIN, ANGLES, row, H, R)
-    await_inputs(EARLY)
+    if SLOTS is not None:
+        await_inputs(EARLY)
 
-    token, heads, place, real = _members(T.queries, tokens, kv_head, H, T)
+    let_next_start(EARLY and T.holds_back)
+    # All loads come before any use, so that they wait together.
+    token, heads, place, real = _members(tokens, kv_head, H, T)
     query_at = context - 1 if RUNS is None else (context - tokens + token)[:, None]
-    q = load_rotated(Q + (row + token) * STRIDES.q_row + heads * STRIDES.q_head, real, q_factors, H, R)
-    peak, total = tl.full((T.queries,), LOWEST, tl.float32), tl.full((T.queries,), 0, tl.float32)
-    sums = tl.full((T.queries, H.tile_dim), 0, tl.float32)
+    q_pairs = load_pairs(Q + (row + token) * STRIDES.q_row + heads * STRIDES.q_head, real, H, R)
     if SLOTS is not None:
         own = kv_head + tl.arange(0, 1)
         mine = tl.where(is_last, own, -1) >= 0
-        new_k = load_rotated(K + row * STRIDES.k_row + own * STRIDES.k_head, mine, k_factors, H, R)
+        k_pairs = load_pairs(K + row * STRIDES.k_row + own * STRIDES.k_head, mine, H, R)
         new_v = load_heads(V + row * STRIDES.v_row + own * STRIDES.v_head, mine, H)
+    q = for_keys(rotate(q_pairs, q_factors, H, R), SCALES)
+    peak, total, sums = empty_state(T.queries, H)
+    if SLOTS is not None:
+        new_k = rotate(k_pairs, k_factors, H, R)
+        if SCALES is not None:
+            new_k, new_v = as_stored(new_k, new_v, KEYS, SCALES)
         write_cache(KEYS, VALUES, slot, own, mine, new_k, new_v, H)
-        products = tl.sum(q.to(tl.float32) * new_k.to(tl.float32), 1)
+        products = tl.sum(q.to(tl.float32) * widen(new_k, tl.float32), 1)
         peak = tl.where(is_last, shape_scores(products, 0, None, heads, S), peak)
         total += is_last.to(tl.float32)
-        sums += new_v.to(tl.float32)
+        sums += widen(new_v, tl.float32)
     state = _absorb_tile((peak, total, sums), q, k, v, key_at, stop, query_at, SLOPES, heads, S, T)
     for first in range(start + T.keys, stop, T.keys):
         later_at = first + tl.arange(0, T.keys)
@@ -204,95 +174,113 @@ def _attend(
 
     OUT += row * (H.heads * H.dim)
     total = tl.maximum(total, 1e-30)  # an early token may see no key of this piece
-    result = sums / total[:, None]
-    if count == 1:
+    result, stride = of_values(sums, total, SCALES), T.tokens * H.heads
+    if ARRIVALS is None:
+        store_part(PARTS, LOG_TOTALS, piece * stride + place, real, (peak, total, result), H)
+    elif count == 1:
         store_heads(OUT + (token * H.heads + heads) * H.dim, result, real, H)
     else:
-        at = piece * (T.tokens * H.heads) + place
-        tl.store(PARTS + at[:, None] * H.tile_dim + tl.arange(0, H.tile_dim)[None, :], result, real[:, None])
-        tl.store(LOG_TOTALS + at, peak + tl.log2(total), real)
+        store_part(PARTS, LOG_TOTALS, piece * stride + place, real, (peak, total, result), H)
         tl.debug_barrier()  # every thread's stores come before the one thread's atomic
         arrivals = ARRIVALS + run * H.kv_heads + kv_head
         if tl.atomic_add(arrivals, 1, sem="acq_rel") == count - 1:
             tl.store(arrivals, 0)
-            _merge(PARTS, LOG_TOTALS, OUT, first_piece, count, kv_head, tokens, H, T)
+            firsts, outputs = first_piece * stride + place, OUT + (token * H.heads + heads) * H.dim
+            merge(PARTS, LOG_TOTALS, outputs, real, (firsts, stride, count), (firsts, 0, 0), H, T.merged_at_once)
 
 
 class Plan(NamedTuple):
     tiling: Tiling
     programs: int
+    results: Tensors
     arguments: tuple[Tensor | int | None, ...]
+    prefixes: PrefixPlan | None = None
+    preparation: Any = None
 
 
 class DecodeAttention(RotatingKernel):
-    claims = (*PREPARATION, Claim(PagedAttention, *SCORING_FIELDS, "layout", "page_size"))
+    claims = (*PREPARATION, Claim(PagedAttention, *SCORING_FIELDS, *CACHE_FIELDS))
     kinds = RowKind.DECODE
+    reads_shared_once = True
     tokens = 1
     """Of one sequence, in one tile."""
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
         super().__init__(ops, platform)
         self.scoring, self.slopes = Scoring.of(ops[-1]), ops[-1].slopes(platform.device)
+        self.prefixes = SharedPrefixAttention(ops[-1:], platform)
+        self._prepare = PrepareHeads(ops[:3], platform) if any(ops[:3]) else None
 
-    def tiling(self, sequences: int) -> tuple[Tiling, int]:
+    def tiling(self, sequences: int, shares: bool) -> tuple[Tiling, int]:
         """And the pieces for each processor. Wide programs finish soonest, and narrow ones read fastest."""
         heads, platform = self.heads, self.platform
         load = sequences * heads.kv_heads / platform.parallelism
         head_bytes, group = heads.tile_dim * self.ops[-1].dtype.itemsize, power_of_two(self.tokens * heads.group)
+        stored_bytes = heads.tile_dim if self.ops[-1].cache_dtype else head_bytes
+        is_few = load <= 1 and self.tokens == 1 and bool(self._prepare) and not shares
         if self.tokens > 1:
             keys, warps, stages, depth = 64, 4, 3, 2
-        elif not any(self.ops[:3]):  # beside prompt rows: one variant, which the probe has already compiled
-            keys, warps, stages, depth = 64, 2, 3, 4
-        elif load > 7.5 and head_bytes <= 256 and group <= 16:
-            keys, warps, stages, depth = min(4096 // head_bytes, 64), 1, 3, 4
-        elif load > 4:
+        elif is_few:
+            keys, warps, stages, depth = (256, 8, 2, 2) if head_bytes <= 128 else (64, 4, 2, 2)
+        elif (shares or (load > 7.5 and self._prepare)) and head_bytes <= 256 and group <= 16:
+            keys, warps, stages, depth = min(4096 // stored_bytes, 8192 // head_bytes, 64), 1, 3, 4
+        elif shares or load > 4 or not self._prepare:  # beside prompt rows: one variant, which the probe compiled
             keys, warps, stages, depth = 64, 2, 3, 4
         else:
-            keys, warps, stages, depth = (128, 4, 3, 2) if load > 1 else (64, 4, 2, 2)
+            keys, warps, stages, depth = 128, 4, 3, 2
         while keys > 16 and 6 * keys * head_bytes > platform.local_memory:
             keys //= 2
-        merged_at_once = max(1024 * warps * min(self.tokens, 2) // (group * heads.tile_dim), 1)
-        return Tiling(keys, self.tokens, max(group, 16), group, merged_at_once, warps, stages), depth
+        merged_at_once = max(1024 * min(warps, 4) * min(self.tokens, 2) // (group * heads.tile_dim), 1)
+        return Tiling(keys, self.tokens, group, merged_at_once, warps, stages, holds_back=is_few), depth
 
     def plan(self, batch: Batch) -> Plan:
-        heads, device = self.heads, batch.slots.device
-        tiling, depth = self.tiling(batch.sequences)
-        spare = ceil_div(depth * self.platform.parallelism, heads.kv_heads)
-        runs, contexts, count = None, batch.context_lens, batch.sequences
+        heads, table, contexts = self.heads, batch.page_table, batch.context_lens
+        shares = bool(batch.shared) and self.tokens == 1 and not self.scoring.windowed
+        tiling, depth = self.tiling(batch.sequences, shares)
+        spare, runs = ceil_div(depth * self.platform.parallelism, heads.kv_heads), None
         if self.tokens > 1:
-            count = tile_count(batch.rows, batch.sequences, self.tokens)
-            runs = contexts = contexts.new_empty((4, count))
-            _list_runs[(count,)](batch.query_starts, batch.context_lens, batch.sequences, runs, tiling)
-        most = count + spare
-        pieces = torch.empty((most, _PIECE_FIELDS.value), dtype=torch.int32, device=device)
-        _cut[(most,)](contexts, pieces, count, spare, self.scoring.left + self.tokens - 1, tiling)
-        angles = self.angles(batch)
-        parts = torch.empty((most, self.tokens * heads.heads, heads.tile_dim), dtype=torch.float32, device=device)
-        log_totals = parts.new_empty(parts.shape[:2])
+            runs = contexts.new_empty((4, tile_count(batch.rows, batch.sequences, self.tokens)))
+            _list_runs[(runs.shape[1],)](batch.query_starts, contexts, batch.sequences, runs, tiling)
+            contexts = runs[0]
+        cutting, most = Cutting(tiling.keys, self.scoring.left + self.tokens - 1), len(contexts) + spare
+        prefixes = self.prefixes.plan_after(batch, most) if shares else None
+        pieces = cut(contexts, spare, cutting, *(prefixes[:2] if prefixes else ()))
+        parts = most + (prefixes.parts if prefixes else 0), self.tokens * heads.heads
+        results = tuple(pieces.new_empty(size, dtype=torch.float32) for size in ((*parts, heads.tile_dim), parts))
+        slots, angles = batch.slots if self.ops[2] else None, self.angles(batch)
         # Last: this ordinary launch ensures that the pieces and angles are complete before anything reads them early.
-        arrivals = pieces.new_zeros((count, heads.kv_heads))
-        table, slots = batch.page_table, batch.slots if self.ops[2] else None
-        arguments = (table, table.stride(0), slots, angles, pieces, parts, log_totals, arrivals, runs, count)
-        return Plan(tiling, most * heads.kv_heads, arguments)
+        arrivals = pieces.new_zeros((len(contexts), heads.kv_heads))
+        fused = (None, None, pieces, None) if prefixes else (slots, angles, pieces, arrivals)
+        arguments = (table, table.stride(0), *fused, runs, len(contexts))
+        return Plan(tiling, most * heads.kv_heads, results, arguments, prefixes, (batch.slots, angles))
 
     def run(self, plan: Plan, steps: Steps, *tensors: Tensor) -> Tensors:
-        norm, attention, q = self.ops[0] and steps[0], steps[-1], tensors[0]
+        norm, attention, q, rotation = self.ops[0] and steps[0], steps[-1], tensors[0], self.rotation
         out = q.new_empty((q.shape[0], self.heads.heads * self.heads.dim))
+        if plan.prefixes:
+            if self._prepare:
+                self._prepare.run(plan.preparation, steps[:3], *tensors)
+            norm, rotation = None, NO_ROTATION
+            self.prefixes.attend(plan.prefixes, attention, plan.results, *tensors)
         _attend[(plan.programs,)](
-            *tensors, out, attention.cache.keys, attention.cache.values,
-            weight_of(norm, "q"), weight_of(norm, "k"), self.slopes, attention.tensor("sinks"), *plan.arguments,
-            Strides.of(*tensors), self.heads, self.rotation, self.scoring, plan.tiling,
+            *tensors, out, *cache_arguments(attention.cache, self.platform), weight_of(norm, "q"), weight_of(norm, "k"),
+            self.slopes, attention.tensor("sinks"), *plan.results, *plan.arguments,
+            Strides.of(*tensors), self.heads, rotation, self.scoring, plan.tiling,
             num_warps=plan.tiling.warps, num_stages=plan.tiling.stages, **self.launch,
         )  # fmt: skip
+        if plan.prefixes:
+            self.prefixes.join(plan.prefixes, plan.results, out)
         return (out,)
 
 
 class VerifyAttention(DecodeAttention):
     claims = DecodeAttention.claims[-1:]  # type: ignore[assignment]
     kinds = RowKind.VERIFY
+    reads_shared_once = False
 
     @classmethod
     def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
+        yield from super().objections((None, None, None, *ops), platform)
         if not ops[0].causal:
             yield "takes only causal attention"
 

@@ -1,5 +1,6 @@
 """Routing and the experts' products, with every count kept on the device. A pair is one row with one of its experts."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -9,8 +10,10 @@ from torch import Tensor
 
 from polyport.batch import Batch
 from polyport.ops import Add, Experts, Tensors
-from polyport.registry.kernel import Claim, Steps
+from polyport.platform import Platform
+from polyport.registry.kernel import Claim, Ops, Steps
 from polyport.registry.rules import ALL_ROWS
+from polyport_backends.triton.eight_bits import block_objections, decode, matrix_of, scale_block
 from polyport_backends.triton.launch import TritonKernel, await_inputs, ceil_div, let_next_start, power_of_two
 from polyport_backends.triton.rowwise import activate
 
@@ -69,20 +72,20 @@ def _finish(
 
 @triton.jit
 def _widen_pair(
-    X: tl.tensor, W: tl.tensor, CHOSEN: tl.tensor, H: tl.tensor, OP: tl.constexpr, T: tl.constexpr, EARLY: tl.constexpr
-) -> None:
+    X: tl.tensor, W: tl.tensor, SCALES: tl.tensor, CHOSEN: tl.tensor, H: tl.tensor,
+    OP: tl.constexpr, BLOCK: tl.constexpr, T: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
     await_inputs(EARLY)
     let_next_start(EARLY)  # only now, so that the next kernel may read the routes ahead of its turn
     pair, index = tl.program_id(1), tl.arange(0, 2 * T.columns)
     rows = tl.minimum(tl.program_id(0) * T.columns + index // 2, OP.inner - 1) + index % 2 * OP.inner
-    W += (tl.load(CHOSEN + pair).to(tl.int64) * (2 * OP.inner) + rows)[:, None] * OP.width
+    rows = (tl.load(CHOSEN + pair).to(tl.int64) * (2 * OP.inner) + rows)[:, None]
     sums = tl.full((2 * T.columns, T.depth), 0, tl.float32)
     for start in tl.static_range(0, tl.constexpr(OP.width), tl.constexpr(T.depth)):
         depth = start + tl.arange(0, T.depth)[None, :]
         x = tl.load(X + pair // OP.top_k * OP.width + depth, depth < OP.width, 0.0)
-        sums += tl.load(W + depth, depth < OP.width, 0.0, eviction_policy="evict_first").to(tl.float32) * x.to(
-            tl.float32
-        )
+        w = tl.load(W + rows * OP.width + depth, depth < OP.width, 0.0, eviction_policy="evict_first")
+        sums += decode(w, SCALES, rows, start, OP.width, BLOCK) * x.to(tl.float32)
     gate, up = tl.split(tl.reshape(tl.sum(sums, 1), (T.columns, 2)))
     columns = tl.program_id(0) * T.columns + tl.arange(0, T.columns)
     tl.store(H + pair * OP.inner + columns, activate(gate, OP) * up, columns < OP.inner)
@@ -90,8 +93,9 @@ def _widen_pair(
 
 @triton.jit
 def _narrow_row(
-    H: tl.tensor, W: tl.tensor, CHOSEN: tl.tensor, SHARES: tl.tensor, SHARED: tl.tensor, LOGITS: tl.tensor,
-    RESIDUAL: tl.tensor, Y: tl.tensor, OP: tl.constexpr, T: tl.constexpr, EARLY: tl.constexpr,
+    H: tl.tensor, W: tl.tensor, SCALES: tl.tensor, CHOSEN: tl.tensor, SHARES: tl.tensor, SHARED: tl.tensor,
+    LOGITS: tl.tensor, RESIDUAL: tl.tensor, Y: tl.tensor,
+    OP: tl.constexpr, BLOCK: tl.constexpr, T: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """All of a row's experts at once: tiles are [pairs, columns, depth]."""
     let_next_start(EARLY)
@@ -103,18 +107,30 @@ def _narrow_row(
     shares = tl.load(SHARES + row * OP.top_k + own, own < OP.top_k, 0.0)
     w = tl.load(W, real & (depth < OP.inner), 0.0, eviction_policy="evict_first")
     await_inputs(EARLY)
-    sums = w.to(tl.float32) * tl.load(H, real & (depth < OP.inner), 0.0).to(tl.float32)
+    sums = decode(w, SCALES, rows, 0, OP.inner, BLOCK) * tl.load(H, real & (depth < OP.inner), 0.0).to(tl.float32)
     for start in range(T.depth, OP.inner, T.depth):
         inside = real & (start + depth < OP.inner)
         w = tl.load(W + start, inside, 0.0, eviction_policy="evict_first")
-        sums += w.to(tl.float32) * tl.load(H + start, inside, 0.0).to(tl.float32)
+        sums += decode(w, SCALES, rows, start, OP.inner, BLOCK) * tl.load(H + start, inside, 0.0).to(tl.float32)
     _finish(tl.sum(tl.sum(sums, 2) * shares, 0), row, columns, SHARED, LOGITS, RESIDUAL, Y, OP)
+
+
+@triton.jit
+def _multiply(
+    y: tl.tensor, x: tl.tensor, W: tl.tensor, SCALES: tl.tensor, rows: tl.tensor, start: tl.tensor, inside: tl.tensor,
+    DEPTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    w = tl.load(W + rows[:, None] * DEPTH + start + tl.arange(0, x.shape[1])[None, :], inside[None, :], 0.0)
+    if SCALES is not None:
+        w = decode(w, SCALES, rows[:, None], start, DEPTH, BLOCK).to(x.dtype)
+    return tl.dot(x, tl.trans(w), y, input_precision="ieee")
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _grouped_product(
-    X: tl.tensor, W: tl.tensor, Y: tl.tensor, COUNTS: tl.tensor, QUEUES: tl.tensor, rows: tl.tensor,
-    WIDENS: tl.constexpr, OP: tl.constexpr, EXPERTS: tl.constexpr, T: tl.constexpr, EARLY: tl.constexpr,
+    X: tl.tensor, W: tl.tensor, SCALES: tl.tensor, Y: tl.tensor, COUNTS: tl.tensor, QUEUES: tl.tensor, rows: tl.tensor,
+    WIDENS: tl.constexpr, OP: tl.constexpr, BLOCK: tl.constexpr, EXPERTS: tl.constexpr, T: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """A tile of one expert's queue by a tile of its weight: from rows to gated pairs, or from those to outputs."""
     let_next_start(EARLY)
@@ -133,16 +149,14 @@ def _grouped_product(
     pairs = tl.load(QUEUES + expert * rows + tl.minimum(places, count - 1)).to(tl.int64)
     columns, depth = tl.program_id(0) % across * T.columns + tl.arange(0, T.columns), tl.arange(0, T.depth)
     X += (pairs // OP.top_k if WIDENS else pairs)[:, None] * deep + depth[None, :]
-    W += (expert.to(tl.int64) * (2 * wide if WIDENS else wide) + tl.minimum(columns, wide - 1))[None, :] * deep + depth[
-        :, None
-    ]
+    weight_rows = expert.to(tl.int64) * (2 * wide if WIDENS else wide) + tl.minimum(columns, wide - 1)
     y, up = tl.full((T.pairs, T.columns), 0, tl.float32), tl.full((T.pairs, T.columns), 0, tl.float32)
     for start in range(0, deep, T.depth):
         inside = start + depth < deep if deep % T.depth else depth < T.depth
         x = tl.load(X + start, inside[None, :], 0.0)
-        y = tl.dot(x, tl.load(W + start, inside[:, None], 0.0), y, input_precision="ieee")
+        y = _multiply(y, x, W, SCALES, weight_rows, start, inside, deep, BLOCK)
         if WIDENS:
-            up = tl.dot(x, tl.load(W + wide * deep + start, inside[:, None], 0.0), up, input_precision="ieee")
+            up = _multiply(up, x, W, SCALES, weight_rows + wide, start, inside, deep, BLOCK)
     if WIDENS:
         y = activate(y, OP) * up
     tl.store(Y + pairs[:, None] * wide + columns[None, :], y, (places < count)[:, None] & (columns < wide)[None, :])
@@ -164,7 +178,11 @@ def _combine(
 
 
 class _Experts(TritonKernel):
-    claims = (Claim(Experts, "activation", "renormalise", "shared"), Claim(Add, optional=True))
+    claims = (Claim(Experts, "activation", "renormalise", "shared", "quantization"), Claim(Add, optional=True))
+
+    @classmethod
+    def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
+        return block_objections(ops[0])
 
     def _routes(self, logits: Tensor, counts: Tensor | None = None, queues: Tensor | None = None) -> Tensors:
         op, rows = self.ops[0], logits.shape[0]
@@ -205,10 +223,11 @@ class FewExperts(_Experts):
         (chosen, shares), ending = self._routes(logits), self._ending(tensors)
         inner = x.new_empty((x.shape[0] * op.top_k, op.inner))
         _widen_pair[ceil_div(op.inner, first.columns), inner.shape[0]](
-            x, step.tensor("gate_up"), chosen, inner, op, first, num_warps=first.warps, **self.launch
-        )
+            x, *matrix_of(step, self.platform, "gate_up"), chosen, inner, op, scale_block(op), first,
+            num_warps=first.warps, **self.launch,
+        )  # fmt: skip
         _narrow_row[ceil_div(op.width, second.columns), x.shape[0]](
-            inner, step.tensor("down"), chosen, shares, *ending, op, second,
+            inner, *matrix_of(step, self.platform, "down"), chosen, shares, *ending, op, scale_block(op), second,
             num_warps=second.warps, num_stages=second.stages, **self.launch,
         )  # fmt: skip
         return (ending[-1],)
@@ -238,8 +257,9 @@ class GroupedExperts(_Experts):
             source, x = x, x.new_empty((pairs, width))
             tiles = min(pairs // tiling.pairs + op.experts, pairs)
             _grouped_product[(tiles * ceil_div(width, tiling.columns),)](
-                source, step.tensor(name), x, counts, queues, rows, name == "gate_up", op, power_of_two(op.experts),
-                tiling, num_warps=tiling.warps, num_stages=tiling.stages, **self.launch,
+                source, *matrix_of(step, self.platform, name), x, counts, queues, rows, name == "gate_up", op,
+                scale_block(op), power_of_two(op.experts), tiling,
+                num_warps=tiling.warps, num_stages=tiling.stages, **self.launch,
             )  # fmt: skip
         _combine[rows, ceil_div(op.width, 1024)](x, shares, *ending, op, 1024, **self.launch)
         return (ending[-1],)

@@ -6,8 +6,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from polyport.kv_cache import KVCache
 from polyport.ops import CacheOp, HeadsOp
+from polyport.platform import Platform
+from polyport.quantization import FP8
+from polyport.registry.kernel import Limits
+from polyport_backends.triton.eight_bits import as_argument
 from polyport_backends.triton.launch import power_of_two
+
+CACHE_FIELDS = ("layout", "page_size", "cache_dtype")
+CACHE_LIMITS: Limits = {"cache_dtype": (None, FP8)}
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,23 @@ class Strides:
     @classmethod
     def of(cls, q: Tensor, k: Tensor, v: Tensor) -> "Strides":
         return cls(*q.stride()[:2], *k.stride()[:2], *v.stride()[:2])
+
+
+def cache_arguments(cache: KVCache, platform: Platform) -> tuple[Tensor, Tensor, Tensor | None]:
+    return as_argument(cache.keys, platform), as_argument(cache.values, platform), cache.scales
+
+
+@triton.jit
+def for_keys(q: tl.tensor, SCALES: tl.tensor) -> tl.tensor:
+    """An FP8 cache is widened to the type of the queries, and float16 is the quickest."""
+    if SCALES is not None:
+        q = (q.to(tl.float32) * tl.load(SCALES)).to(tl.float32 if q.dtype == tl.float32 else tl.float16)
+    return q
+
+
+@triton.jit
+def of_values(sums: tl.tensor, total: tl.tensor, SCALES: tl.tensor) -> tl.tensor:
+    return sums * ((1.0 if SCALES is None else tl.load(SCALES + 1)) / total)[:, None]
 
 
 @triton.jit

@@ -30,7 +30,7 @@ class LibraryProduct(Kernel):
 
 
 class LibraryEmbedding(Reference):
-    claims = (Claim(Embedding),)
+    claims = (Claim(Embedding, "quantization"),)
 
 
 class LibraryAdd(Reference):

@@ -12,6 +12,7 @@ from polyport.batch import Batch
 from polyport.ops import Keep, LowRank, Tensors
 from polyport.platform import Platform
 from polyport.registry.kernel import Claim, Ops, Steps
+from polyport_backends.triton.eight_bits import block_objections
 from polyport_backends.triton.launch import (
     TritonKernel,
     await_inputs,
@@ -29,7 +30,9 @@ from polyport_backends.triton.lora_bank import (
     load_affine,
     read_entry,
 )
-from polyport_backends.triton.products import EPILOGUE, LINEAR, SkinnyProduct, VectorProduct
+from polyport_backends.triton.product_fusion import EPILOGUE, LINEAR, NORM
+from polyport_backends.triton.product_skinny import SkinnyProduct
+from polyport_backends.triton.product_vector import VectorProduct
 from polyport_backends.triton.rowwise import activate
 
 _ADAPTED = (Claim(Keep), LINEAR, Claim(LowRank, "float32_output"), *EPILOGUE)
@@ -133,7 +136,7 @@ def _adapt_rows(
 class AdaptedVectorProduct(VectorProduct):
     """One small kernel applies A, and each program of the product applies B to its own few columns."""
 
-    claims = (VectorProduct.claims[0], *_ADAPTED)
+    claims = (NORM, *_ADAPTED)
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
         super().__init__(ops, platform)
@@ -158,7 +161,8 @@ class AdaptedSkinnyProduct(TritonKernel):
 
     @classmethod
     def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
-        return fusion_objections(*ops[2:4])
+        yield from block_objections(ops[1])
+        yield from fusion_objections(*ops[2:4])
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
         super().__init__(ops, platform)

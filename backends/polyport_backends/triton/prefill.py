@@ -8,18 +8,30 @@ import triton.language as tl
 from torch import Tensor
 
 from polyport.batch import Batch
-from polyport.ops import Attention, PagedAttention, Tensors
+from polyport.ops import Attention, AttentionOp, PagedAttention, Tensors
 from polyport.platform import Platform
 from polyport.registry.kernel import Claim, Ops, Steps
-from polyport_backends.triton.heads import Heads, Strides, cache_offset, load_heads, store_heads
+from polyport_backends.triton.eight_bits import widen
+from polyport_backends.triton.heads import (
+    CACHE_FIELDS,
+    CACHE_LIMITS,
+    Heads,
+    Strides,
+    cache_arguments,
+    cache_offset,
+    for_keys,
+    load_heads,
+    of_values,
+    store_heads,
+)
 from polyport_backends.triton.launch import TritonKernel, await_inputs, let_next_start
 from polyport_backends.triton.ragged import find_tile, tile_count
 from polyport_backends.triton.softmax import (
-    LOWEST,
     SCORING_FIELDS,
     Scoring,
     absorb,
     absorb_sinks,
+    empty_state,
     shape_scores,
 )
 
@@ -33,8 +45,19 @@ class Tiling:
     stages: int
 
 
+def flash_tiling(op: AttentionOp, platform: Platform) -> Tiling:
+    heads = Heads.of(op)
+    for tiling in (Tiling(128, 64, 8, 5), Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 3), Tiling(64, 32, 4, 3)):
+        # Where the page table is read first, two stages make one buffer.
+        buffers = (tiling.stages + 1) // 2 if heads.page_size else tiling.stages
+        size = (tiling.queries + 2 * buffers * tiling.keys) * heads.tile_dim * op.dtype.itemsize
+        if size <= platform.local_memory * 0.8 and op.dtype != torch.float32:  # which uses no matrix unit
+            return tiling
+    return Tiling(16, 16, 4, 1)
+
+
 @triton.jit
-def _sweep(
+def sweep(
     state: tl.tuple, q: tl.tensor, query_at: tl.tensor, heads: tl.tensor, K: tl.tensor, V: tl.tensor,
     PAGES: tl.tensor, SLOPES: tl.tensor, start: tl.tensor, stop: tl.tensor, context: tl.tensor,
     STRIDES: tl.constexpr, H: tl.constexpr, S: tl.constexpr, T: tl.constexpr, EDGE: tl.constexpr,
@@ -50,14 +73,14 @@ def _sweep(
             v_at = k_at
         else:
             k_at, v_at = key_at.to(tl.int64) * STRIDES.k_row, key_at.to(tl.int64) * STRIDES.v_row
-        products = tl.dot(q, tl.trans(load_heads(K + k_at, valid, H)), input_precision="ieee")
+        products = tl.dot(q, tl.trans(widen(load_heads(K + k_at, valid, H), q.dtype)), input_precision="ieee")
         distance = query_at[:, None] - key_at[None, :]
         scores = shape_scores(products, distance, SLOPES, heads, S)
         if EDGE:
             scores = tl.where(
                 (key_at[None, :] < context) & (distance <= S.left) & (distance >= -S.right), scores, -float("inf")
             )
-        peak, total, sums = absorb(peak, total, sums, scores, load_heads(V + v_at, valid, H))
+        peak, total, sums = absorb(peak, total, sums, scores, widen(load_heads(V + v_at, valid, H), q.dtype))
     return peak, total, sums
 
 
@@ -66,8 +89,8 @@ def _sweep(
     do_not_specialize_on_alignment=["STARTS", "CONTEXTS", "PAGES", "KEY_ENDS"],
 )
 def _attend(
-    Q: tl.tensor, K: tl.tensor, V: tl.tensor, OUT: tl.tensor, STARTS: tl.tensor, CONTEXTS: tl.tensor,
-    PAGES: tl.tensor, KEY_ENDS: tl.tensor, SLOPES: tl.tensor, SINKS: tl.tensor,
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, SCALES: tl.tensor, OUT: tl.tensor, STARTS: tl.tensor,
+    CONTEXTS: tl.tensor, PAGES: tl.tensor, KEY_ENDS: tl.tensor, SLOPES: tl.tensor, SINKS: tl.tensor,
     sequences: tl.tensor, table_width: tl.tensor,
     STRIDES: tl.constexpr, H: tl.constexpr, S: tl.constexpr, T: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -91,32 +114,28 @@ def _attend(
     pairs = first_pair + tl.arange(0, T.queries)
     tokens, heads = pairs // H.group, kv_head * H.group + pairs % H.group
     own_rows = (first_row + tokens).to(tl.int64)
-    q = load_heads(Q + own_rows * STRIDES.q_row + heads * STRIDES.q_head, tokens < rows, H)
+    q = for_keys(load_heads(Q + own_rows * STRIDES.q_row + heads * STRIDES.q_head, tokens < rows, H), SCALES)
     query_at = context - rows + tokens
     earliest = context - rows + first_pair // H.group
     latest = tl.minimum(context - rows + (first_pair + T.queries - 1) // H.group, context - 1)
     inner_stop = tl.minimum(earliest + S.right + 1, context) // T.keys * T.keys
     inner_start = tl.minimum(tl.cdiv(tl.maximum(latest - S.left, 0), T.keys) * T.keys, inner_stop)
 
-    state = (
-        tl.full((T.queries,), LOWEST, tl.float32),
-        tl.full((T.queries,), 0, tl.float32),
-        tl.full((T.queries, H.tile_dim), 0, tl.float32),
-    )
+    state = empty_state(T.queries, H)
     if S.windowed:
         start = tl.maximum(earliest - S.left, 0) // T.keys * T.keys
-        state = _sweep(
+        state = sweep(
             state, q, query_at, heads, K, V, PAGES, SLOPES, start, inner_start, context, STRIDES, H, S, T, True
         )
-    state = _sweep(
+    state = sweep(
         state, q, query_at, heads, K, V, PAGES, SLOPES, inner_start, inner_stop, context, STRIDES, H, S, T, False
     )
     stop = tl.minimum(latest + S.right + 1, context)
-    peak, total, sums = _sweep(
+    peak, total, sums = sweep(
         state, q, query_at, heads, K, V, PAGES, SLOPES, inner_stop, stop, context, STRIDES, H, S, T, True
     )
     peak, total, sums = absorb_sinks(peak, total, sums, SINKS, heads)
-    store_heads(OUT + (own_rows * H.heads + heads) * H.dim, sums / total[:, None], tokens < rows, H)
+    store_heads(OUT + (own_rows * H.heads + heads) * H.dim, of_values(sums, total, SCALES), tokens < rows, H)
 
 
 class _FlashAttention(TritonKernel):
@@ -124,23 +143,14 @@ class _FlashAttention(TritonKernel):
         super().__init__(ops, platform)
         [op] = ops
         self.heads, self.scoring, self.slopes = Heads.of(op), Scoring.of(op), op.slopes(platform.device)
-        self.tiling = self._tiling(self.heads.tile_dim * op.dtype.itemsize, op.dtype)
-
-    def _tiling(self, head_bytes: int, dtype: torch.dtype) -> Tiling:
-        for tiling in (Tiling(128, 64, 8, 5), Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 3), Tiling(64, 32, 4, 3)):
-            # Where the page table is read first, two stages make one buffer.
-            buffers = (tiling.stages + 1) // 2 if self.heads.page_size else tiling.stages
-            fits = (tiling.queries + 2 * buffers * tiling.keys) * head_bytes <= self.platform.local_memory * 0.8
-            if fits and dtype != torch.float32:  # exact float32 products use no matrix unit, and many registers
-                return tiling
-        return Tiling(16, 16, 4, 1)
+        self.tiling = flash_tiling(op, platform)
 
     def _launch(
         self,
         batch: Batch,
         steps: Steps,
         tensors: Tensors,
-        pools: Tensors,
+        pools: tuple[Tensor | None, ...],
         pages: Tensor | None,
         key_ends: Tensor | None,
     ) -> Tensors:
@@ -157,11 +167,11 @@ class _FlashAttention(TritonKernel):
 
 
 class PromptAttention(_FlashAttention):
-    claims = (Claim(PagedAttention, *SCORING_FIELDS, "layout", "page_size"),)
+    claims = (Claim(PagedAttention, *SCORING_FIELDS, *CACHE_FIELDS),)
+    limits = CACHE_LIMITS
 
     def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
-        cache = steps[0].cache
-        return self._launch(plan, steps, tensors, (cache.keys, cache.values), plan.page_table, None)
+        return self._launch(plan, steps, tensors, cache_arguments(steps[0].cache, self.platform), plan.page_table, None)
 
 
 class DenseAttention(_FlashAttention):
@@ -171,4 +181,4 @@ class DenseAttention(_FlashAttention):
         return batch, batch.context_lens.cumsum(0)
 
     def run(self, plan: tuple[Batch, Tensor], steps: Steps, *tensors: Tensor) -> Tensors:
-        return self._launch(plan[0], steps, tensors, tensors[1:], None, plan[1])
+        return self._launch(plan[0], steps, tensors, (*tensors[1:], None), None, plan[1])

@@ -12,14 +12,24 @@ from polyport.batch import Batch
 from polyport.ops import CacheWrite, HeadNorm, Rope, Tensors
 from polyport.platform import Platform
 from polyport.registry.kernel import Claim, Ops, Steps
-from polyport_backends.triton.heads import Heads, Strides, cache_offset, load_heads, store_heads
+from polyport_backends.triton.eight_bits import narrow
+from polyport_backends.triton.heads import (
+    CACHE_FIELDS,
+    CACHE_LIMITS,
+    Heads,
+    Strides,
+    cache_arguments,
+    cache_offset,
+    load_heads,
+    store_heads,
+)
 from polyport_backends.triton.launch import TritonKernel, await_inputs, let_next_start, power_of_two, weight_of
 
 _ROPE_FIELDS = ("rotary_dim", "interleaved", "scaling", "sections", "interleaved_sections", "restarts", "only")
 PREPARATION = (
     Claim(HeadNorm, "offset", optional=True),
     Claim(Rope, *_ROPE_FIELDS, optional=True),
-    Claim(CacheWrite, "layout", "page_size", optional=True),
+    Claim(CacheWrite, *CACHE_FIELDS, optional=True),
 )
 
 
@@ -32,6 +42,9 @@ class Rotation:
     shift: int
     """From the first channel of a pair to the second."""
     only: str | None
+
+
+NO_ROTATION = Rotation(None, 0.0, 0, 1, None)
 
 
 @triton.jit(do_not_specialize=["axis_stride"], do_not_specialize_on_alignment=["POSITIONS"])
@@ -51,14 +64,14 @@ def _tabulate(
 
 
 @triton.jit
-def _load_partners(starts: tl.tensor, valid: tl.tensor, H: tl.constexpr, R: tl.constexpr) -> tl.tensor:
-    """Each channel's partner in its pair. Two shifted loads stay vectorised, which a gather would not."""
+def _load_partners(starts: tl.tensor, valid: tl.tensor, H: tl.constexpr, R: tl.constexpr) -> tl.tuple:
+    """Their sum is each channel's partner. Two shifted loads stay vectorised, which a gather would not."""
     channels = tl.arange(0, H.tile_dim)[None, :]
     turns = valid[:, None] & (channels < R.rotary_dim)
     first = channels < R.shift if R.shift > 1 else channels % 2 < 1
     second = channels >= R.shift if R.shift > 1 else channels % 2 > 0
     ahead = tl.load(starts[:, None] + R.shift + channels, turns & first, 0.0)
-    return (ahead + tl.load(starts[:, None] - R.shift + channels, turns & second, 0.0)).to(tl.float32)
+    return ahead, tl.load(starts[:, None] - R.shift + channels, turns & second, 0.0)
 
 
 @triton.jit
@@ -74,26 +87,33 @@ def head_factors(GAIN: tl.tensor, ANGLES: tl.tensor, row: tl.tensor, H: tl.const
         gains, always = GAIN + tl.arange(0, 1), tl.arange(0, 1) == 0
         own *= load_heads(gains, None, H).to(tl.float32) + R.offset
         if ANGLES is not None:
-            partner *= _load_partners(gains, always, H, R) + R.offset
+            ahead, behind = _load_partners(gains, always, H, R)
+            partner *= (ahead + behind).to(tl.float32) + R.offset
     return own, partner
 
 
 @triton.jit
-def load_rotated(starts: tl.tensor, valid: tl.tensor, factors: tl.tuple, H: tl.constexpr, R: tl.constexpr) -> tl.tensor:
-    x = load_heads(starts, valid, H).to(tl.float32)
+def load_pairs(starts: tl.tensor, valid: tl.tensor, H: tl.constexpr, R: tl.constexpr) -> tl.tuple:
+    x = load_heads(starts, valid, H)
+    return x, _load_partners(starts, valid, H, R) if R.rotary_dim else (x, x)
+
+
+@triton.jit
+def rotate(pairs: tl.tuple, factors: tl.tuple, H: tl.constexpr, R: tl.constexpr) -> tl.tensor:
+    x = pairs[0].to(tl.float32)
     y = x * factors[0]
     if R.rotary_dim:
-        y += _load_partners(starts, valid, H, R) * factors[1]
+        y += (pairs[1][0] + pairs[1][1]).to(tl.float32) * factors[1]
     if R.eps is not None:
         y *= tl.rsqrt(tl.sum(x * x, 1) / H.dim + R.eps)[:, None]
-    return y.to(starts.dtype.element_ty)
+    return y.to(pairs[0].dtype)
 
 
 @triton.jit
 def _rotate_in_place(
     starts: tl.tensor, valid: tl.tensor, factors: tl.tuple, H: tl.constexpr, R: tl.constexpr
 ) -> tl.tensor:
-    y = load_rotated(starts, valid, factors, H, R)
+    y = rotate(load_pairs(starts, valid, H, R), factors, H, R)
     tl.debug_barrier()  # a channel's partner belongs to another thread
     store_heads(starts, y, valid, H)
     return y
@@ -102,8 +122,8 @@ def _rotate_in_place(
 @triton.jit(do_not_specialize=["layer_slots"], do_not_specialize_on_alignment=["SLOTS"])
 def _prepare(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, STRIDES: tl.constexpr, Q_GAIN: tl.tensor, K_GAIN: tl.tensor,
-    ANGLES: tl.tensor, SLOTS: tl.tensor, KEYS: tl.tensor, VALUES: tl.tensor, layer_slots: tl.tensor,
-    H: tl.constexpr, R: tl.constexpr, TILE: tl.constexpr, EARLY: tl.constexpr,
+    ANGLES: tl.tensor, SLOTS: tl.tensor, KEYS: tl.tensor, VALUES: tl.tensor, SCALES: tl.tensor,
+    layer_slots: tl.tensor, H: tl.constexpr, R: tl.constexpr, TILE: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """One row of one layer."""
     let_next_start(EARLY)
@@ -125,7 +145,15 @@ def _prepare(
         if KEYS is not None:
             v = load_heads(V + row * STRIDES.v_row + heads * STRIDES.v_head, valid, H)
             slot = tl.load(SLOTS + row)
+            if SCALES is not None:
+                k, v = as_stored(k, v, KEYS, SCALES + 2 * layer)
             write_cache(KEYS, VALUES, tl.where(slot < 0, slot, slot + layer * layer_slots), heads, valid, k, v, H)
+
+
+@triton.jit
+def as_stored(k: tl.tensor, v: tl.tensor, KEYS: tl.tensor, SCALES: tl.tensor) -> tl.tuple:
+    k, v = k.to(tl.float32) / tl.load(SCALES), v.to(tl.float32) / tl.load(SCALES + 1)
+    return narrow(k, KEYS.dtype.element_ty), narrow(v, KEYS.dtype.element_ty)
 
 
 @triton.jit
@@ -173,8 +201,11 @@ class NormaliseAllHeads(TritonKernel):
 class RotatingKernel(TritonKernel):
     """Its first three claims are `PREPARATION`."""
 
+    limits = CACHE_LIMITS
+
     @classmethod
     def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
+        yield from super().objections(ops, platform)
         norm, rope, write, *attention = ops
         if rope and rope.only and (norm or (write if rope.only == "q" else attention)):
             yield "fuses nothing that uses what the rope leaves alone"
@@ -200,14 +231,14 @@ class RotatingKernel(TritonKernel):
 
 
 class PrepareHeads(RotatingKernel):
-    claims = (*PREPARATION[:2], Claim(CacheWrite, "layout", "page_size", "layers", optional=True))
+    claims = (*PREPARATION[:2], Claim(CacheWrite, *CACHE_FIELDS, "layers", optional=True))
 
     def plan(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         return batch.slots, self.angles(batch)
 
     def run(self, plan: tuple[Tensor, Tensor | None], steps: Steps, *tensors: Tensor) -> Tensors:
         (slots, angles), (norm, _, write), (q, k, v) = plan, steps, tensors
-        pools = (write.cache.keys, write.cache.values) if write else (None, None)
+        pools = cache_arguments(write.cache, self.platform) if write else (None,) * 3
         layers = write.op.layers if write else 1
         layer_slots = write.cache.keys.shape[0] // layers * write.op.page_size if write else 0
         _prepare[(q.shape[0], layers)](

@@ -1,14 +1,25 @@
 """Norms, activations and gates on their own, where no product fuses them."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from polyport.batch import Batch
-from polyport.ops import Gate, GatedActivation, Norm, PlainActivation, Scale, Tensors
+from polyport.ops import Gate, GatedActivation, Norm, PlainActivation, Scale, Step, Tensors
+from polyport.quantization import FP8
 from polyport.registry.kernel import Claim, Steps
-from polyport_backends.triton.launch import TritonKernel, await_inputs, ceil_div, let_next_start, power_of_two
+from polyport_backends.triton.eight_bits import LARGEST, narrow
+from polyport_backends.triton.launch import (
+    TritonKernel,
+    await_inputs,
+    ceil_div,
+    let_next_start,
+    power_of_two,
+    weight_of,
+)
 
 
 @triton.jit
@@ -68,22 +79,39 @@ def _gate(
 
 @triton.jit
 def _normalise(
-    X: tl.tensor, GAIN: tl.tensor, BIAS: tl.tensor, Y: tl.tensor,
-    OP: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    X: tl.tensor, GAIN: tl.tensor, BIAS: tl.tensor, Y: tl.tensor, SCALES: tl.tensor,
+    OP: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(EARLY)
     columns = tl.arange(0, BLOCK)
-    inside = columns < OP.width
-    at = tl.program_id(0).to(tl.int64) * OP.width + columns
-    gain = tl.load(GAIN + columns, inside).to(tl.float32) + OP.offset
+    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    gain = None if OP is None else tl.load(GAIN + columns, inside, 0.0).to(tl.float32) + OP.offset
     await_inputs(EARLY)
     x = tl.load(X + at, inside, 0.0).to(tl.float32)
-    if OP.subtract_mean:
-        x = tl.where(inside, x - tl.sum(x) / OP.width, 0.0)
-    y = x * tl.rsqrt(tl.sum(x * x) / OP.width + OP.eps) * gain
+    if OP is not None:
+        if OP.subtract_mean:
+            x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
+        x *= tl.rsqrt(tl.sum(x * x) / WIDTH + OP.eps) * gain
     if BIAS is not None:
-        y += tl.load(BIAS + columns, inside).to(tl.float32)
-    tl.store(Y + at, y, inside)
+        x += tl.load(BIAS + columns, inside, 0.0).to(tl.float32)
+    if SCALES is not None:
+        scale = tl.maximum(tl.max(tl.abs(x)), 1e-30) / LARGEST
+        tl.store(SCALES + tl.program_id(0), scale)
+        x = narrow(x * (1 / scale), Y.dtype.element_ty)
+    tl.store(Y + at, x, inside)
+
+
+def normalise(
+    x: Tensor, norm: Step | None, launch: dict[str, Any], rounds: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    """If it `rounds`, the result is FP8, with a scale for each row."""
+    y, block = torch.empty_like(x, dtype=FP8 if rounds else x.dtype), power_of_two(x.shape[1])
+    scales = x.new_empty(len(x), dtype=torch.float32) if rounds else None
+    _normalise[(len(x),)](
+        x, weight_of(norm), weight_of(norm, "bias"), y, scales, norm and norm.op, x.shape[1], block,
+        num_warps=min(max(block // (1024 if rounds else 512), 4), 16), **launch,
+    )  # fmt: skip
+    return y, scales
 
 
 class _Elementwise(TritonKernel):
@@ -125,10 +153,4 @@ class Normalise(TritonKernel):
     claims = (Claim(Norm, "offset", "subtract_mean", "bias"),)
 
     def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
-        [op], [step], [x] = self.ops, steps, tensors
-        y, block = torch.empty_like(x), power_of_two(op.width)
-        _normalise[(x.shape[0],)](
-            x, step.tensor("weight"), step.tensor("bias"), y, op, block,
-            num_warps=min(max(block // 512, 4), 16), **self.launch,
-        )  # fmt: skip
-        return (y,)
+        return normalise(tensors[0], steps[0], self.launch)[:1]

@@ -43,6 +43,13 @@ def shape_scores(
 
 
 @triton.jit
+def empty_state(QUERIES: tl.constexpr, H: tl.constexpr) -> tl.tuple:
+    """Each query's highest score, total weight and weighted sum of values."""
+    total = tl.full((QUERIES,), 0, tl.float32)
+    return total + LOWEST, total, tl.full((QUERIES, H.tile_dim), 0, tl.float32)
+
+
+@triton.jit
 def reweigh(peak: tl.tensor, total: tl.tensor, sums: tl.tensor, scores: tl.tensor) -> tl.tuple:
     """Take in more scores. The caller adds their values to `sums`, by the weights returned."""
     new_peak = tl.maximum(peak, tl.max(scores, 1))

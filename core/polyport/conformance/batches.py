@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from polyport.adapters import AdapterRows
-from polyport.batch import Batch, RowKind
+from polyport.batch import Batch, RowKind, SharedPrefixes
 from polyport.state import StateSlots
 
 
@@ -19,6 +19,8 @@ class Extent(NamedTuple):
     kind: RowKind
     rows: int
     context: int
+    shared: int = 0
+    """Leading tokens that it has in common with all others of the same count."""
 
 
 ADAPTER_SLOTS = 4
@@ -35,6 +37,11 @@ _MENU = (
     Extent(RowKind.FRESH, 1, 1),
     Extent(RowKind.FRESH, 150, 150),
 )
+SHARING = [
+    *(Extent(RowKind.DECODE, 1, *sizes) for sizes in ((400, 384), (129, 128), (200, 0), (385, 384), (300, 128))),
+    *(PADDING, Extent(RowKind.DECODE, 1, 600, 384)),
+]
+"""Two groups of decoding sequences, and one that shares nothing."""
 _RECORDED_PADDING = (Extent(RowKind.VERIFY, 0, 0), Extent(RowKind.CONTINUED, 3, 0), Extent(RowKind.CONTINUED, 0, 0))
 """Only a kernel that can be recorded meets these."""
 
@@ -70,7 +77,10 @@ def example_batch(
     table = np.full((len(extents), max(counts) + 2), pool[-1], np.int32)
     for pages, count, end in zip(table, counts, accumulate(counts), strict=True):
         pages[:count] = pool[end - count : end]
-    kinds, rows, contexts = zip(*extents, strict=True)
+    kinds, rows, contexts, shared = zip(*extents, strict=True)
+    groups = [([at for at, own in enumerate(shared) if own == length], length) for length in sorted({*shared} - {0})]
+    for members, length in groups:
+        table[members, : length // page_size] = table[members[0], : length // page_size]
     positions = None
     if shift:
         firsts = (random.integers(max(shift - count, 1)) for count in rows)
@@ -84,6 +94,9 @@ def example_batch(
     arrays = AdapterRows.arrays(slots.repeat(rows), ADAPTER_SLOTS)
     on_device = [torch.tensor(each, device=device) for each in arrays]
     adapters = AdapterRows(arrays[0], on_device[0], on_device[1], on_device[2])
+    if groups:
+        hints = SharedPrefixes.arrays(groups, len(extents))
+        batch = replace(batch, shared=SharedPrefixes(*(torch.tensor(each, device=device) for each in hints)))
     return replace(batch, states=_example_states(extents, device), adapters=adapters), len(pool)
 
 
@@ -91,7 +104,7 @@ def _example_states(extents: Sequence[Extent], device: torch.device) -> StateSlo
     """Most sequences overwrite their source. Every third one starts from a snapshot, which those share."""
     unused = iter(range(2, 2**31))
     sources, targets = [], []
-    for index, (kind, rows, context) in enumerate(extents):
+    for index, (kind, rows, context, _) in enumerate(extents):
         own = [-1] * rows
         resumes, is_prompt = context > rows, kind in RowKind.PROMPT
         if context:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from polyport.batch import RowKind
-from polyport.conformance.batches import Extent, example_extents
+from polyport.batch import SHARING_STEP, RowKind
+from polyport.conformance.batches import SHARING, Extent, example_extents
 from polyport.kv_cache import cache_formats
 from polyport.ops import (
     OPS,
@@ -73,6 +73,8 @@ def _batches(candidate: Candidate) -> Iterator[list[Extent]]:
     kernel = candidate.kernel
     if RowKind.DECODE | RowKind.VERIFY in kernel.kinds and any(op.per_sequence for op in candidate.run):
         yield example_extents(RowKind.VERIFY, kernel.rows, padded_prompts=bool(kernel.recorded_by))
+    if kernel.reads_shared_once and getattr(candidate.run[-1], "page_size", 0) <= SHARING_STEP:
+        yield SHARING
     yield example_extents(kernel.kinds, kernel.rows[:1])
     if len(kernel.rows) > 1:
         yield example_extents(kernel.kinds, kernel.rows, padded_prompts=bool(kernel.recorded_by))

@@ -108,9 +108,10 @@ def _fill_history(cache: KVCache, batch: Batch, generator: torch.Generator, litt
     earlier = batch.context_lens - batch.query_starts.diff()
     at = torch.arange(batch.page_table.shape[1] * page_size, device=device)
     sequence, token = (at < earlier[:, None]).nonzero().T
+    slots = (batch.page_table[sequence, token // page_size] * page_size + token % page_size).unique()
     for pool in (cache.keys, cache.values):
-        values = torch.randn(len(token), *pool.shape[2:], generator=generator, device=device)
-        pool.fill_(litter)[batch.page_table[sequence, token // page_size], token % page_size] = values.to(pool.dtype)
+        values = torch.randn(len(slots), *pool.shape[2:], generator=generator, device=device)
+        pool.fill_(litter)[slots // page_size, slots % page_size] = values.to(pool.dtype)
 
 
 def run_references(run: Sequence[Op], scene: Scene) -> list[Tensor]:

@@ -1,0 +1,120 @@
+"""Norm, product and what follows for a few rows, with operands that go from memory straight to the matrix units.
+
+Each warp takes its own columns. Their order does not matter to a product, so each thread loads neighbouring columns,
+and they are renumbered to be the ones that the matrix unit wants from that thread. Nothing passes through shared
+memory, which leaves room for the next kernels to start and load their weights.
+"""
+
+from collections.abc import Iterator
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from polyport.batch import Batch
+from polyport.ops import Tensors
+from polyport.platform import Platform
+from polyport.registry.kernel import Ops, Steps
+from polyport_backends.triton.eight_bits import widen
+from polyport_backends.triton.launch import await_inputs, let_next_start, power_of_two, weight_of
+from polyport_backends.triton.product_fusion import (
+    EPILOGUE,
+    LINEAR,
+    NORM,
+    FusedProduct,
+    finish,
+    load_columns,
+    load_constants,
+    output_places,
+    weight_rows,
+)
+from polyport_backends.triton.product_tilings import few_rows_tiling
+
+
+@triton.jit
+def _spread(ROWS: tl.constexpr, P: tl.constexpr) -> tl.tuple:
+    """Rows and columns of a tile, as [.., 32]: four threads span that axis, and eight the rows."""
+    index = tl.arange(0, ROWS * P.tile_depth // 32)[:, None]
+    warp, rest = index // 8 % P.warps, index // (8 * P.warps)
+    runs: tl.constexpr = P.tile_depth // (32 * P.warps)
+    return index % 8 + rest // runs * 8, (warp * runs + rest % runs) * 32 + tl.arange(0, 32)[None, :]
+
+
+@triton.jit
+def _as_operand(tile: tl.tensor, ROWS: tl.constexpr, P: tl.constexpr) -> tl.tensor:
+    """[warps, rows, columns]. No value changes its thread."""
+    runs: tl.constexpr = P.tile_depth // (32 * P.warps)
+    tile = tl.permute(tl.reshape(tile, (ROWS // 8, runs, P.warps, 8, 4, 4, 2)), (2, 0, 3, 1, 5, 4, 6))
+    return tl.reshape(tile, (P.warps, ROWS, 32 * runs))
+
+
+@triton.jit
+def _load_weights(
+    W: tl.tensor, GAIN: tl.tensor, start: tl.tensor, DTYPE: tl.constexpr, NORM: tl.constexpr, P: tl.constexpr
+) -> tl.tensor:
+    """They take the norm's gain, so that the inputs need no work."""
+    rows, columns = _spread(P.tile_rows, P)
+    w = load_columns(W + weight_rows(P, rows).to(tl.int64) * P.depth, start + columns, P, "evict_first")
+    w = _as_operand(w, P.tile_rows, P)
+    if NORM is not None:
+        gain = _as_operand(load_columns(GAIN, start + _spread(8, P)[1], P), 8, P).to(tl.float32) + NORM.offset
+        w = tl.reshape(w.to(tl.float32), (P.warps, P.tile_rows // 8, 8, w.shape[2])) * gain[:, None, :, :]
+        w = tl.reshape(w, (P.warps, P.tile_rows, w.shape[3]))
+    return widen(w, DTYPE)
+
+
+@triton.jit
+def _accumulate(state: tl.tuple, w: tl.tensor, x: tl.tensor, ROWS: tl.constexpr, P: tl.constexpr) -> tl.tuple:
+    x = _as_operand(x, ROWS, P)
+    wide = x.to(tl.float32)
+    return tl.dot(w, tl.permute(x, (0, 2, 1)), state[0], input_precision="ieee"), state[1] + tl.sum(wide * wide, 2)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _few_rows_product(
+    X: tl.tensor, GAIN: tl.tensor, W: tl.tensor, SCALES: tl.tensor, BIAS: tl.tensor, RESIDUAL: tl.tensor, Y: tl.tensor,
+    count: tl.tensor, ROWS: tl.constexpr, NORM: tl.constexpr, P: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    let_next_start(EARLY and not P.holds_back)
+    inputs, down = _spread(ROWS, P)
+    places = output_places(count, ROWS, P)
+    X += tl.minimum(inputs, count - 1) * P.depth
+    w = _load_weights(W, GAIN, 0, X.dtype.element_ty, NORM, P)
+    scale, shift = load_constants(SCALES, BIAS, P)
+    state = tl.full((P.warps, P.tile_rows, ROWS), 0, tl.float32), tl.full((P.warps, ROWS), 0, tl.float32)
+    await_inputs(EARLY)
+    let_next_start(EARLY and P.holds_back)
+    x = load_columns(X, down, P)
+    residual = None if RESIDUAL is None else tl.load(RESIDUAL + places[0], places[1])
+    state = _accumulate(state, w, x, ROWS, P)
+    for start in range(P.tile_depth, P.depth, P.tile_depth):
+        x = load_columns(X, start + down, P)
+        state = _accumulate(state, _load_weights(W, GAIN, start, x.dtype, NORM, P), x, ROWS, P)
+    y = tl.trans(tl.sum(state[0], 0)) * scale
+    if NORM is not None:
+        y *= tl.rsqrt(tl.sum(state[1], 0) / P.depth + NORM.eps)[:, None]
+    finish(y + shift, residual, Y, places, P)
+
+
+class FewRowsProduct(FusedProduct):
+    claims = (NORM, LINEAR, *EPILOGUE)
+    rows = range(2, 17)
+
+    @classmethod
+    def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
+        yield from super().objections(ops, platform)
+        if ops[1].quantization or ops[1].in_features * ops[1].out_features > 2**18 * platform.parallelism:
+            yield "a pipeline reads a large or 8-bit weight faster"
+
+    def __init__(self, ops: Ops, platform: Platform) -> None:
+        super().__init__(ops, platform)
+        self.product = self.fused(few_rows_tiling(self.linear, platform))
+
+    def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
+        x, product = tensors[-1], self.product
+        *operands, y = self.operands(steps, tensors, product.width)
+        _few_rows_product[(product.programs,)](
+            x, weight_of(steps[0]), *operands, y, len(x), power_of_two(len(x), 8), self.ops[0], product,
+            num_warps=product.warps, num_stages=1, **self.launch,
+        )  # fmt: skip
+        return (y,)
