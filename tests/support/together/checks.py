@@ -30,7 +30,7 @@ def check_scenario(scenario, family, options):
         uses = {"requests": True, "aborts": asked.is_aborted, "prefix hits": asked.result.num_cached_tokens}
         uses |= {"images": asked.images, "adapters": asked.dense.request, "grammars": params.structured_outputs}
         tally.update(name for name, used in uses.items() if used)
-    assert tally["rows with other experts"] <= 4 + tally["rows with close routing"] / 5
+    assert tally["misses among those"] <= 4 + tally["rows after close routing"] / 5
     if options.uses_draft_heads and not family.vision and tolerance == _TOLERANCES["float32"]:
         _check_guesses(scenario.guesses, tolerance)
 
@@ -66,13 +66,14 @@ def _check_tokens(asked, answer, family, tolerance, tally):
         made = made[: made.index(IMAGE_ID) + 1]
     tokens = prompt + made
     logits, gaps = asked.dense.run(tokens[:-1], asked.text, asked.images)
-    doubtful = _doubtful_rows(gaps, tolerance, asked.dense.config)
+    # Rounding may send a row to other experts, which later rows feel too. From there on, only most rows must match.
+    doubtful = (gaps.cummin(0).values < tolerance / 4).tolist()
     scored = asked.result.prompt_logprobs if output.index == 0 else None
     assert scored is None or len(scored) == len(prompt)
     reported = [*(scored or [None] * len(prompt)), *(output.logprobs or [None] * len(made))]
     tally["tokens"] += len(made)
     for at in (at for at in range(1, len(tokens)) if at >= len(prompt) or reported[at] is not None):
-        tally["rows with close routing"] += at - 1 in doubtful
+        tally["rows after close routing"] += doubtful[at - 1]
         try:
             if reported[at] is not None:
                 _check_logprobs(reported[at], logits[at - 1].log_softmax(0), tokens[at], tolerance, at)
@@ -80,15 +81,9 @@ def _check_tokens(asked, answer, family, tolerance, tally):
                 scores = _adjusted(logits[at - 1], asked.params, prompt, tokens[len(prompt) : at], family.tokenizer)
                 _check_draw(tokens[at], scores, asked.params, answer.key, tolerance, at)
         except AssertionError:
-            if at - 1 not in doubtful:
+            if not doubtful[at - 1]:
                 raise
-            tally["rows with other experts"] += 1
-
-
-def _doubtful_rows(gaps, tolerance, config):
-    """Rounding may send a row to other experts, and a convolution hands the difference on to the next few."""
-    close = (gaps < tolerance / 4).nonzero().flatten().tolist()
-    return {row + later for row in close for later in range(getattr(config, "linear_conv_kernel_dim", 1))}
+            tally["misses among those"] += 1
 
 
 def _check_logprobs(found, expected, token, tolerance, position):
