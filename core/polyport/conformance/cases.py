@@ -69,11 +69,16 @@ def in_accepted_format(candidate: Candidate, platform: Platform) -> Candidate | 
     return next((each for each in chain([candidate], others) if not each.objections(platform)), None)
 
 
+def meets_sharing(candidate: Candidate) -> bool:
+    sizes = (op.page_size for op in candidate.run if isinstance(op, PagedAttention))
+    return candidate.kernel.reads_shared_once and max(sizes, default=0) <= SHARING_STEP
+
+
 def _batches(candidate: Candidate) -> Iterator[list[Extent]]:
     kernel = candidate.kernel
     if RowKind.DECODE | RowKind.VERIFY in kernel.kinds and any(op.per_sequence for op in candidate.run):
         yield example_extents(RowKind.VERIFY, kernel.rows, padded_prompts=bool(kernel.recorded_by))
-    if kernel.reads_shared_once and getattr(candidate.run[-1], "page_size", 0) <= SHARING_STEP:
+    if meets_sharing(candidate):
         yield SHARING
     yield example_extents(kernel.kinds, kernel.rows[:1])
     if len(kernel.rows) > 1:

@@ -102,9 +102,8 @@ class Trials:
         self._isolates = platform.isolates_probes and os.name == "posix"
         self._workers: list[_Worker] = []
 
-    def run(self, candidate: Candidate, extents: Sequence[Extent]) -> Verdict:
+    def run(self, job: Job) -> Verdict:
         """Here, if another process cannot import the classes, as when a script or a function defines them."""
-        job = Job(candidate, extents)
         verdicts = dict(self.run_apart([job], 1)) if self._isolates else {}
         return verdicts.get(0) or judge(job, self._platform)
 

@@ -9,7 +9,7 @@ import torch
 import polyport
 from polyport.batch import RowKind
 from polyport.conformance.cases import Case, accepted_cases
-from polyport.conformance.isolation import Trials
+from polyport.conformance.isolation import Job, Trials
 from polyport.ops import OPS, Attention, AttentionOp, Op
 from polyport.options import dtype_name
 from polyport.platform import Platform
@@ -64,7 +64,7 @@ def run_kit(
     cases, failed = cases_of(backend, platform, catalogue, dtypes), {}
     with Trials(platform) as trials, progress_bar(backend, len(cases), "case") as bar:
         for index, case in enumerate(cases):
-            if failure := trials.run(*case).failure:
+            if failure := trials.run(Job(*case)).failure:
                 failed[index] = {"case": describe(case), "spec": repr(case.candidate.run), "failure": failure}
             bar.update()
     return {

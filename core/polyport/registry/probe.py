@@ -14,9 +14,11 @@ from typing import Any, Literal
 import torch
 
 import polyport
-from polyport.conformance.batches import Extent, example_extents
+from polyport.conformance.batches import SHARING, Extent, example_extents
+from polyport.conformance.cases import meets_sharing
 from polyport.conformance.isolation import Job, Trials
 from polyport.conformance.timing import seconds_per_call
+from polyport.conformance.trial import trial
 from polyport.disk_cache import cache_folder
 from polyport.errors import BindingError
 from polyport.ops import Experts, Rope
@@ -83,7 +85,7 @@ class Prober(Trials):
             return self._failures[candidate] if candidate in self._failures else self._recall_or_probe(candidate)
         if failure is False:
             with progress_bar(f"Compiling and probing {candidate.name}", 1, "kernel"):
-                failure, lasting = self.run(*_example(candidate))
+                failure, lasting = self.run(_example(candidate))
             if not lasting:
                 return f"in its probe {failure}"
             _write(file, failure=failure)
@@ -107,7 +109,7 @@ class Prober(Trials):
             return
         self._at_once, candidates = workers, list(unknown)
         with progress_bar("Compiling and probing", len(candidates), "kernel") as bar:
-            for index, verdict in self.run_apart([Job(*_example(each)) for each in candidates], workers):
+            for index, verdict in self.run_apart(list(map(_example, candidates)), workers):
                 if not verdict.failure:
                     self._failures[candidates[index]] = None
                     _write(unknown[candidates[index]], failure=None)
@@ -124,12 +126,17 @@ class Prober(Trials):
         return cache_folder("probes") / hashlib.sha256(repr(identity).encode()).hexdigest()
 
 
-def _example(candidate: Candidate) -> tuple[Candidate, list[Extent]]:
+def _example(candidate: Candidate) -> Job:
     kernel, (*earlier, last) = candidate.kernel, candidate.run
     rows = kernel.rows if any(op.per_sequence for op in candidate.run) else kernel.rows[:_PROBE_ROWS]
     earlier[:1] = (op.shrunk() if isinstance(op, Experts) else op for op in earlier[:1])  # in its inputs
     small = for_any_length(replace(candidate, ops=line_up(candidate.ops, [*earlier, last.shrunk()])))
-    return small, example_extents(kernel.kinds, rows)
+    return Job(small, example_extents(kernel.kinds, rows), _prove)
+
+
+def _prove(candidate: Candidate, platform: Platform, extents: Sequence[Extent]) -> str | None:
+    failure = trial(candidate, platform, extents)
+    return failure or (trial(candidate, platform, SHARING) if meets_sharing(candidate) else None)
 
 
 def for_any_length(candidate: Candidate) -> Candidate:
