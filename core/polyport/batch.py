@@ -98,7 +98,7 @@ class Batch:
     """None if too little is shared to matter."""
     is_selection: bool = False
     """`select` made it."""
-    recording: Recording | None = None
+    recording: Recording[Any] | None = None
     """Set while the step is being recorded for replay."""
     _plans: dict[Kernel, Any] = field(default_factory=dict, init=False, repr=False)
     _shares: dict[tuple[int, int], Batch] = field(default_factory=dict, init=False, repr=False)
@@ -228,7 +228,7 @@ class Batch:
             kinds=self.kinds[first:stop],
             host_query_starts=self.host_query_starts[first : stop + 1] - start,
             host_context_lens=self.host_context_lens[first:stop],
-            query_starts=self.query_starts[first : stop + 1] - start,
+            query_starts=self.query_starts[first : stop + 1] - start if start else self.query_starts[first : stop + 1],
             context_lens=self.context_lens[first:stop],
             page_table=self.page_table[first:stop],
             token_ids=self.token_ids[start:end],
@@ -236,4 +236,5 @@ class Batch:
             slots=self.slots[start:end],
             states=self.states and self.states.part(slice(first, stop), slice(start, end)),
             shared=self.shared if self.shared and (first, stop) == (0, len(self.shared.members)) else None,
+            recording=self.recording,
         )

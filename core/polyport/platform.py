@@ -76,6 +76,8 @@ class Platform(ABC):
     """Ascending row counts. A decode step is padded to the next one, and replayed from its recording."""
     prompt_replay_sizes: tuple[int, ...] = ()
     """The same for a step of a few short prompts."""
+    mixed_replay_sizes: tuple[int, ...] = ()
+    """The same for a step of decodes and prompts together, which is recorded when it first comes."""
     least_shared_saving: int = 8192
     """Kernels are told of shared prefixes only if that spares them reading this many tokens."""
     isolates_probes: bool = True

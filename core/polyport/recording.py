@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from torch import Tensor
+
+from polyport.registry.kernel import DEVICE_GRAPH
 
 if TYPE_CHECKING:
     from polyport.batch import Batch
     from polyport.registry.kernel import Kernel, Steps
+
+_T = TypeVar("_T")
 
 
 class Recorder(Protocol):
@@ -27,13 +31,18 @@ class Recorder(Protocol):
         """Finish the segment, and return what runs it for a batch. Its memory stays valid while that lives."""
 
 
-class Recording:
+def holds_torch_calls(recorder: Recorder) -> bool:
+    """Other recorders capture only their own backends' kernels."""
+    return recorder.mechanism == DEVICE_GRAPH
+
+
+class Recording(Generic[_T]):
     """Captured segments, with the kernels that cannot be captured run between them.
 
     A replay reads the tensors of the recorded batch, so the caller must put each new batch at the same addresses.
     """
 
-    def __init__(self, recorder: Recorder, function: Callable[[Batch], Tensor], batch: Batch) -> None:
+    def __init__(self, recorder: Recorder, function: Callable[[Batch], _T], batch: Batch) -> None:
         self._recorder, self._batch = recorder, batch
         self._actions: list[Callable[[Batch], object]] = []
         self._host_plans: dict[tuple[Kernel, Batch], Any] = {}
@@ -45,10 +54,18 @@ class Recording:
         finally:
             self._actions.append(recorder.end())
 
-    def replay(self, batch: Batch) -> Tensor:
+    def replay(self, batch: Batch) -> _T:
         for action in self._actions:
             action(batch)
         return self.output
+
+    def add_call(self, function: Callable[[], object]) -> None:
+        """Torch calls that work in place, on tensors that never move."""
+        if holds_torch_calls(self._recorder):
+            function()
+        else:
+            with self._paused():
+                self._actions.append(lambda _batch: function())
 
     def add(self, kernel: Kernel, steps: Steps, batch: Batch, inputs: list[Tensor]) -> tuple[Tensor, ...]:
         if not kernel.is_recorded_by(self._recorder.mechanism):

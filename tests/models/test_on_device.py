@@ -7,7 +7,19 @@ from polyport.group import Group
 from polyport.options import dtype_name
 from polyport.parallel.launcher import on_loopback
 from polyport.registry.discovery import find_backends, open_platform
-from support.vendor_checks import VISION_FAMILIES, WIDE_FAMILIES, assert_drafts_match, assert_llama_matches, assert_sees
+from support.replay_checks import assert_adapters_match_in_waves, assert_adjustments_match, generate_in_waves
+from support.tiny_models import as_prompts, random_tokens
+from support.vendor_checks import (
+    NGRAM,
+    VISION_FAMILIES,
+    WIDE_FAMILIES,
+    assert_drafts_match,
+    assert_llama_matches,
+    assert_results_match,
+    assert_sees,
+    greedy,
+    open_model,
+)
 
 SMALL_CACHE = {"kv_cache_memory_bytes": 2**26}
 
@@ -40,6 +52,36 @@ def test_family(checkpoints, device, family):
 @pytest.mark.parametrize("family", VISION_FAMILIES)
 def test_vision(checkpoints, device, family):
     assert_sees(checkpoints, device, family, **SMALL_CACHE)
+
+
+@pytest.mark.parametrize("family", ["llama-128", "qwen3.5-128", "swiftkv-grouped-128"])
+def test_steps_with_prompts(checkpoints, device, family):
+    if not open_platform(device).mixed_replay_sizes:
+        pytest.skip("this platform does not replay mixed steps")
+    results, shapes = generate_in_waves(checkpoints, family, device, **SMALL_CACHE)
+    assert any(shape and shape.decodes and shape.prompts for shape in shapes)
+    assert_results_match(checkpoints, family, results)
+
+
+def test_adapters_beside_prompts(checkpoints, device, tmp_path):
+    if not open_platform(device).mixed_replay_sizes:
+        pytest.skip("this platform does not replay mixed steps")
+    assert_adapters_match_in_waves(checkpoints, device, tmp_path, **SMALL_CACHE)
+
+
+@pytest.mark.parametrize("drafts", [None, NGRAM], ids=["plain", "ngram"])
+def test_adjusted_logits(checkpoints, device, drafts):
+    assert_adjustments_match(checkpoints, device, speculative_config=drafts, **SMALL_CACHE)
+
+
+def test_a_large_batch_with_shared_prefixes(checkpoints, device):
+    """Two groups and a loner, some of which arrive while others decode."""
+    starts = [random_tokens(390, 0), random_tokens(260, 1)] * 22 + [[]]
+    prompts = as_prompts(*(start + random_tokens(2 + seed % 7, seed) for seed, start in enumerate(starts)))
+    options = {"max_num_seqs": 40, "max_num_batched_tokens": 512, **SMALL_CACHE}
+    with open_model(checkpoints, "llama-128", device, **options) as llm:
+        results = llm.generate(prompts, [greedy(6 + index % 5) for index in range(len(prompts))])
+    assert_results_match(checkpoints, "llama-128", results[::4] + results[1::4])
 
 
 def test_delta_net_with_drafts(checkpoints, device):

@@ -97,7 +97,7 @@ def test_masks_reach_a_device_graph(checkpoints):
             constrained, free = (result.outputs[0] for result in llm.generate(["Hi", "Ho"], params))
             assert re.fullmatch("a[0-9]b", constrained.text)
         assert free == llm.generate("Ho", params[1])[0].outputs[0]
-        assert llm.engine._runner._masked_choices
+        assert any(extras.masked for _, extras in llm.engine._runner._chooser._made)
 
 
 def test_a_step_reports_who_advanced(llm, monkeypatch):

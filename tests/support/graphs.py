@@ -17,6 +17,7 @@ class GraphPlatform(Accelerator):
     device_type = "cpu"
     rules = (Rule("reference"),)
     prompt_replay_sizes = (16, 64)
+    mixed_replay_sizes = (32, 64, 128)
 
     @classmethod
     def missing_software(cls):

@@ -60,6 +60,9 @@ class Constraints:
             self._executor.unsafe_compute_mask_ptr(matchers, masks, self._mask_bytes, len(owners))
         device[:used].copy_(host[:used], non_blocking=True)
 
+    def clear_masks(self) -> None:
+        self._buffers.device[: self._first_mask].view(torch.int64).fill_(-1)
+
     def apply(self, batch: Batch, logits: Tensor) -> Tensor:
         """The masks that were sent last."""
         (rows, width), known, device = logits.shape, self._op.vocabulary, self._buffers.device

@@ -11,9 +11,10 @@ from polyport.batch import Batch, RowKind
 from polyport.engine.answer import Answer
 from polyport.engine.capacity import Capacity
 from polyport.engine.drafts import Drafter
-from polyport.engine.inputs import InputBuilder, StepInputs, StepShape
+from polyport.engine.inputs import InputBuilder, StepInputs
 from polyport.engine.logprobs import to_host
 from polyport.engine.replays import Replays
+from polyport.engine.shapes import StepShape
 from polyport.layers.chain import Chain
 from polyport.layers.model import DraftHeads
 from polyport.platform import Platform
@@ -46,7 +47,7 @@ class HeadDrafter(Drafter):
         # The first turn follows the model's own step. Later ones decode, and repeat once each head has had its turn.
         self.replays = [
             Replays(
-                partial(self._run, turn), heads, inputs, platform, capacity,
+                partial(self._recorded, turn), heads, inputs, platform, capacity,
                 kinds=(RowKind.DECODE if turn else RowKind.ANY) if replay else RowKind(0),
             )
             for turn in range(min(heads.count + 1, capacity.drafts))
@@ -75,7 +76,7 @@ class HeadDrafter(Drafter):
             rows = self._platform.upload(np.array([frontiers[index].row for index in going]))
             hidden, tokens = hidden.index_select(0, rows), tokens.index_select(0, rows)
             frontiers = [frontiers[index]._replace(row=row) for row, index in enumerate(going)]
-            shape = self._replays(turn).fitting(RowKind.DECODE, len(going)) if turn else None
+            shape = self._replays(turn).fitting(StepShape(RowKind.DECODE, len(going), len(going))) if turn else None
             if shape:
                 self._replays(turn).get(shape)
             seats, contexts = zip(*((each.answer.seat, each.context + turn) for each in frontiers), strict=True)
@@ -92,13 +93,16 @@ class HeadDrafter(Drafter):
         context, answer = frontier.context + turn, frontier.answer
         return context + 2 < answer.limit and context <= len(answer.pages) * self._capacity.page_size
 
-    def _replays(self, turn: int) -> Replays:
+    def _replays(self, turn: int) -> Replays[Tensor]:
         return self.replays[turn and 1 + (turn - 1) % self._heads.count]
 
     def _take_turn(self, turn: int, batch: Batch, shape: StepShape | None, hidden: Tensor) -> Tensor:
         self._hidden[: len(hidden)] = hidden
         replays = self._replays(turn)
-        return replays.get(shape).model.replay(batch) if shape and shape in replays.shapes else self._run(turn, batch)
+        return replays.get(shape).replay(batch) if shape and shape in replays.shapes else self._run(turn, batch)
+
+    def _recorded(self, turn: int, _inputs: StepInputs, batch: Batch) -> Tensor:
+        return self._run(turn, batch)
 
     def _run(self, turn: int, batch: Batch) -> Tensor:
         return self._heads(batch, self._hidden[: batch.rows], turn)

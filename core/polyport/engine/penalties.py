@@ -18,82 +18,125 @@ def adjusts_logits(params: SamplingParams) -> bool:
 
 
 def _penalises(params: SamplingParams) -> bool:
-    return bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
+    return bool(_counts(params) or params.repetition_penalty != 1)
+
+
+def _counts(params: SamplingParams) -> bool:
+    return bool(params.presence_penalty or params.frequency_penalty)
 
 
 class Draw(NamedTuple):
     """A row that samples."""
 
+    row: int
     answer: Answer
-    seat: int
     length: int
     """The tokens before the one that it draws."""
 
 
+class Penalised(NamedTuple):
+    """The rows with penalties."""
+
+    places: np.ndarray
+    """For each: its row and first logit. In the history: its first token, its answer's first, its last, its next."""
+    strengths: np.ndarray
+    """Repetition, presence and negated frequency."""
+    seen: int
+    """The most tokens that a repetition penalty looks at."""
+    counted: int
+    """The same for the other two."""
+
+    def padded(self, rows: int) -> list[np.ndarray]:
+        """A row may repeat where logits are set, but not where they are added to."""
+        real = len(self.places)
+        own = np.minimum(np.arange(rows), real - 1)
+        places, strengths = self.places[own], self.strengths[own]
+        strengths[real:, 2] = 0
+        return [places.T.copy(), strengths.T.copy()]
+
+
 class Penalties:
-    """Each penalised sequence's tokens are kept on the device, because the host has not yet seen the latest."""
+    """Each penalised sequence's tokens are kept on the device, because the host has not yet seen the latest.
+
+    The methods that take tensors read all lengths from them, so they can be recorded. On zeros, they harm no seat.
+    """
 
     def __init__(self, platform: Platform, seats: int, max_len: int) -> None:
-        self._platform, self._shape = platform, (seats, max_len)
+        self._platform, self._seats, self._max_len = platform, seats, max_len
+        self._biases: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        """For each seat: tokens, and what is added to them. The ban on stopping comes last."""
 
     @cached_property
     def _history(self) -> Tensor:
-        return torch.empty(self._shape, dtype=torch.int32, device=self._platform.device)
+        """A place that belongs to no seat, and then each seat's tokens."""
+        history = torch.empty(1 + self._seats * self._max_len, dtype=torch.int32, device=self._platform.device)
+        history[:1] = 0
+        return history
 
     def admit(self, answer: Answer) -> None:
-        if _penalises(answer.params):
-            self._history[answer.seat, : len(answer.tokens)] = self._platform.upload(np.array(answer.tokens, np.int32))
+        params = answer.params
+        if _penalises(params):
+            self._note(answer, 0, answer.tokens)
+        if params.logit_bias or params.min_tokens:
+            biases, banned = params.logit_bias or {}, answer.stop_ids if params.min_tokens else ()
+            values = np.array([*biases.values(), *[-np.inf] * len(banned)], np.float32)
+            self._biases[answer.seat] = np.array([*biases, *banned], np.int64), values
 
     def note_drafts(self, answer: Answer) -> None:
         if answer.drafts and _penalises(answer.params):
-            drafts = self._platform.upload(np.array(answer.drafts, np.int32))
-            self._history[answer.seat, answer.computed - len(drafts) : answer.computed] = drafts
+            self._note(answer, answer.computed - len(answer.drafts), answer.drafts)
 
-    def apply(self, logits: Tensor, draws: Sequence[Draw]) -> None:
-        """In place: biases, then penalties."""
-        biases = [(row, *bias) for row, draw in enumerate(draws) for bias in _biases(draw, logits.shape[1])]
-        if biases:
-            where = self._platform.upload(np.array([bias[:2] for bias in biases], np.int64))
-            logits[tuple(where.T)] += self._platform.upload(np.array([bias[2] for bias in biases], np.float32))
-        if own := _penalised(draws):
-            self._penalise(logits, own)
+    def biases(self, draws: Sequence[Draw], width: int) -> tuple[np.ndarray, np.ndarray]:
+        """Places among all the logits, and what is added there."""
+        rows, tokens, values = [], [], []
+        for row, answer, length in draws:
+            params = answer.params
+            may_stop = length - len(answer.request.prompt_token_ids) >= params.min_tokens
+            if params.logit_bias or not may_stop:
+                count, own = len(params.logit_bias or ()) if may_stop else None, self._biases[answer.seat]
+                rows.append(row)
+                tokens.append(own[0][:count])
+                values.append(own[1][:count])
+        if not rows:
+            return np.zeros(0, np.int64), np.zeros(0, np.float32)
+        ids = np.concatenate(tokens)
+        known = (ids >= 0) & (ids < width)  # a model's end tokens are not checked
+        return (np.repeat(rows, list(map(len, tokens))) * width + ids)[known], np.concatenate(values)[known]
 
-    def remember(self, tokens: Tensor, draws: Sequence[Draw]) -> None:
-        if own := _penalised(draws):
-            rows, seats, _, lengths = self._places(own)
-            self._history[seats, lengths] = tokens[rows].int()
+    def penalised(self, draws: Sequence[Draw], width: int) -> Penalised:
+        places, strengths, seen, counted = [], [], 0, 0
+        for row, answer, length in draws:
+            if _penalises(params := answer.params):
+                first, prompt = self._start(answer), len(answer.request.prompt_token_ids)
+                places.append((row, row * width, first, first + prompt, first + length - 1, first + length))
+                presence = params.presence_penalty * (length > prompt)
+                strengths.append((params.repetition_penalty, presence, -params.frequency_penalty))
+                seen = max(seen, length * (params.repetition_penalty != 1))
+                counted = max(counted, max(length - prompt, 1) * _counts(params))
+        return Penalised(
+            np.array(places, np.int64).reshape(-1, 6), np.array(strengths, np.float32).reshape(-1, 3), seen, counted
+        )
 
-    def _penalise(self, logits: Tensor, draws: dict[int, Draw]) -> None:
-        """Shorter rows repeat their last token, which is harmless where a logit is set rather than added to."""
-        rows, seats, starts, lengths = self._places(draws)[:, :, None]
-        params = [each.answer.params for each in draws.values()]
-        strengths = [(each.repetition_penalty, each.presence_penalty, each.frequency_penalty) for each in params]
-        repetition, presence, frequency = self._platform.upload(np.array(strengths, np.float32)).T[:, :, None]
-        at = torch.arange(max(each.length for each in draws.values()), device=logits.device)
-        if any(each.repetition_penalty != 1 for each in params):
-            where = rows, self._history[seats, at.minimum(lengths - 1)]
-            seen = logits[where]
-            logits[where] = torch.where(seen > 0, seen / repetition, seen * repetition)
-        if any(each.presence_penalty or each.frequency_penalty for each in params):
-            where = rows, self._history[seats, at.maximum(starts).minimum(lengths - 1)]
-            logits[where] -= presence * (starts < lengths)
-            logits.index_put_(where, -frequency * ((starts <= at) & (at < lengths)), accumulate=True)
+    def apply(self, logits: Tensor, places: Tensor, strengths: Tensor, seen: int, counted: int) -> None:
+        """In place. Shorter rows repeat their last token."""
+        _, offsets, firsts, starts, lasts, _ = places[:, :, None]
+        (repetition, presence, frequency), flat = strengths[:, :, None], logits.view(-1)
+        if seen:
+            where = offsets + self._history[(firsts + torch.arange(seen, device=flat.device)).minimum(lasts)]
+            old = flat[where]
+            flat[where] = torch.where(old > 0, old / repetition, old * repetition)
+        if counted:
+            at = starts + torch.arange(counted, device=flat.device)
+            where = offsets + self._history[at.minimum(lasts)]
+            flat[where] -= presence
+            flat.index_add_(0, where.flatten(), (frequency * (at <= lasts)).flatten())
 
-    def _places(self, draws: dict[int, Draw]) -> Tensor:
-        """For each: its row, its seat, where its answer starts, and its length."""
-        places = [
-            (row, seat, len(each.request.prompt_token_ids), length) for row, (each, seat, length) in draws.items()
-        ]
-        return self._platform.upload(np.array(places)).T
+    def remember(self, tokens: Tensor, places: Tensor) -> None:
+        self._history[places[-1]] = tokens[places[0]].int()
 
+    def _start(self, answer: Answer) -> int:
+        return 1 + answer.seat * self._max_len
 
-def _penalised(draws: Sequence[Draw]) -> dict[int, Draw]:
-    return {row: draw for row, draw in enumerate(draws) if _penalises(draw.answer.params)}
-
-
-def _biases(draw: Draw, vocabulary: int) -> list[tuple[int, float]]:
-    answer = draw.answer
-    biases = dict(answer.params.logit_bias or {})
-    if draw.length - len(answer.request.prompt_token_ids) < answer.params.min_tokens:
-        biases |= {token: -np.inf for token in answer.stop_ids if 0 <= token < vocabulary}
-    return list(biases.items())
+    def _note(self, answer: Answer, at: int, tokens: list[int]) -> None:
+        at += self._start(answer)
+        self._history[at : at + len(tokens)] = self._platform.upload(np.array(tokens, np.int32))

@@ -1,137 +1,147 @@
 """Which steps are replayed, and their recordings."""
 
+from collections import defaultdict
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import cache, cached_property, partial
+from typing import Generic, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 
 from polyport.batch import Batch, RowKind
 from polyport.engine.answer import Answer
 from polyport.engine.capacity import Capacity
-from polyport.engine.inputs import PROMPT_SEQUENCES, InputBuilder, StepInputs, StepShape
+from polyport.engine.inputs import InputBuilder, StepInputs
 from polyport.engine.scheduler import Schedule
+from polyport.engine.shapes import MIXED, StepShape, basic_shapes
 from polyport.layers.chain import Chain
 from polyport.layers.model import Model
 from polyport.platform import Platform
 from polyport.progress import progress_bar
-from polyport.recording import Recording
+from polyport.recording import Recorder, Recording
 from polyport.registry.kernel import Kernel
 from polyport.vision.tower import Tower
 
+_T = TypeVar("_T")
+_U = TypeVar("_U")
+_MOST_RARE_SHAPES = 96
+"""Each keeps a few megabytes. After these, a step takes a larger shape that is recorded, or none."""
 
-class Replay(NamedTuple):
-    model: Recording
-    choice: Recording | None
-    """The head and the sampler. They are apart, since some requests read or adjust the logits between them."""
 
-
-class Replays:
+class Replays(Generic[_T]):
     """The recordings of one function, which runs the chains of `module`."""
 
     def __init__(
         self,
-        run: Callable[[Batch], Tensor],
+        run: Callable[[StepInputs, Batch], _T],
         module: nn.Module,
         inputs: InputBuilder,
         platform: Platform,
         capacity: Capacity,
         kinds: RowKind,
-        choose: Callable[[Batch, Tensor, StepInputs], Tensor] | None = None,
     ) -> None:
-        self._run, self._choose, self._inputs = run, choose, inputs
+        self._run, self._inputs, self._platform = run, inputs, platform
         self._chains = _chains(module)
-        self._warms = platform.records_at_start
-        self._made: dict[StepShape, Replay] = {}
-        shapes = [
-            StepShape(kind, size, size)
-            for kind, most in ((RowKind.DECODE, capacity.sequences), (RowKind.VERIFY, capacity.verify_rows))
-            for size in sorted({min(size, most) for size in platform.replay_sizes})
-            if size > (kind is RowKind.VERIFY)
-        ]
-        # A fresh prompt is also a continued one, with nothing cached.
-        prompt_sizes = [size for size in platform.prompt_replay_sizes if PROMPT_SEQUENCES < size <= capacity.rows]
-        shapes += [StepShape(RowKind.CONTINUED, size, PROMPT_SEQUENCES) for size in prompt_sizes]
-        self._takes_adapters = bool(capacity.adapters) and isinstance(module, Model)
+        self._made: dict[StepShape, Recording[_T]] = {}
+        self._rare_left = _MOST_RARE_SHAPES
+        is_model, kernels = isinstance(module, Model), cache(self._kernels)
+
+        @cache
+        def reads_shared(kind: RowKind, rows: int) -> bool:
+            return is_model and any(kernel.reads_shared_once for kernel in kernels(kind, rows, False))
+
+        @cache
+        def worth_recording(kind: RowKind, rows: int, adapted: bool) -> bool:
+            """A kernel between segments costs a copy, and keeps its memory for good."""
+            working = kernels(kind, rows, adapted)
+            recorded = sum(kernel.is_recorded_by(self.recorder.mechanism) for kernel in working)
+            return recorded == len(working) if kind & RowKind.PROMPT else 2 * recorded > len(working)
+
+        shapes = [shape for shape in basic_shapes(platform, capacity) if shape.kind in kinds]
+        self._takes_adapters = bool(capacity.adapters) and is_model
         most_adapted = capacity.replayed_adapter_rows * self._takes_adapters
         shapes += [shape._replace(adapted=True) for shape in shapes if shape.rows <= most_adapted]
-        self.reads_shared = isinstance(module, Model) and any(
-            self._reads_shared(StepShape(kind, capacity.sequences, capacity.sequences))
-            for kind in (RowKind.DECODE, RowKind.DECODE | RowKind.PROMPT)
-        )
+        self.reads_shared = any(reads_shared(kind, capacity.sequences) for kind in (RowKind.DECODE, MIXED))
         if self.reads_shared:
-            decoding = [shape for shape in shapes if shape.kind is RowKind.DECODE and shape.rows > 1]
-            shapes += [shape._replace(shared=True) for shape in decoding if self._reads_shared(shape)]
-        self.shapes = [shape for shape in shapes if shape.kind in kinds]
-        if self.shapes:
-            self._recorder = platform.recorder()
-            self.shapes = list(filter(self._worth_recording, self.shapes))
+            decoding = [shape for shape in shapes if RowKind.DECODE in shape.kind and shape.decodes > 1]
+            shapes += [shape._replace(shared=True) for shape in decoding if reads_shared(shape.kind, shape.rows)]
+        self.shapes = [shape for shape in shapes if worth_recording(shape.kind, shape.rows, shape.adapted)]
+
+    @cached_property
+    def recorder(self) -> Recorder:
+        return self._platform.recorder()
+
+    @property
+    def shapes(self) -> list[StepShape]:
+        return self._shapes
+
+    @shapes.setter
+    def shapes(self, shapes: list[StepShape]) -> None:
+        self._shapes = sorted(shapes, key=lambda shape: (shape.rows, shape.sequences))
+        self._families = defaultdict[tuple[RowKind, bool, bool], list[StepShape]](list)
+        for shape in self._shapes:
+            self._families[shape.kind, shape.adapted, shape.shared].append(shape)
 
     def shape_for(self, schedule: Schedule[Answer]) -> StepShape | None:
-        rows, chunks = len(schedule.decodes) + schedule.drafts, schedule.chunks
+        decodes, chunks = len(schedule.decodes) + schedule.drafts, schedule.chunks
         adapted = self._takes_adapters and schedule.is_adapted
         if not chunks:
-            shape = self.fitting(RowKind.VERIFY if schedule.drafts else RowKind.DECODE, rows, adapted)
-            sharing = shape._replace(shared=True) if shape and schedule.shared else None
-            return sharing if sharing and sharing in self.shapes else shape
-        unusual = any(not chunk.samples or chunk.sequence.scores_prompt for chunk in chunks)
-        if rows or unusual or len(chunks) >= PROMPT_SEQUENCES:
+            step = StepShape(RowKind.VERIFY if schedule.drafts else RowKind.DECODE, decodes, decodes, 0, adapted)
+        elif schedule.drafts or any(chunk.sequence.scores_prompt for chunk in chunks):
             return None
-        return self.fitting(RowKind.CONTINUED, sum(chunk.stop - chunk.start for chunk in chunks), adapted)
+        else:
+            rows = decodes + sum(chunk.stop - chunk.start for chunk in chunks)
+            step = StepShape(MIXED if decodes else RowKind.CONTINUED, rows, decodes, len(chunks) + 1, adapted)
+        shape, sharing = self.fitting(step), self.fitting(step._replace(shared=True)) if schedule.shared else None
+        return sharing if sharing and not (shape and shape.rows < sharing.rows) else shape
 
-    def fitting(self, kind: RowKind, rows: int, adapted: bool = False) -> StepShape | None:
-        """The smallest recorded shape that holds these rows."""
-        fits = (each for each in self.shapes if each.kind is kind and each.rows >= rows and each.adapted == adapted)
-        return next(fits, None)
+    def fitting(self, step: StepShape) -> StepShape | None:
+        """The smallest shape that holds both parts of this one."""
+        kind, rows, decodes, prompts, adapted, shared = step
+        for each in self._families[kind, adapted, shared]:
+            fits = each.decodes >= decodes and each.prompts >= prompts and each.rows - each.decodes >= rows - decodes
+            if fits and self._may_use(each):
+                return each
+        return None
 
-    def get(self, shape: StepShape) -> Replay:
+    def get(self, shape: StepShape) -> Recording[_T]:
         """Recording uses the step's buffers, so call this before building the step's own inputs."""
         if shape not in self._made:
-            if self._warms:
-                self._run_plainly(shape)
-            inputs, choose = self._inputs.build(Schedule(), shape), self._choose
-            model = Recording(self._recorder, self._run, inputs.batch)
-            choice = choose and Recording(
-                self._recorder, lambda batch: choose(batch, model.output, inputs), inputs.batch
-            )
-            self._made[shape] = Replay(model, choice or None)
+            self._made[shape] = self.record(self._run, shape)
+            self._rare_left -= shape.is_rare
         return self._made[shape]
 
-    def record(self, function: Callable[[Batch], Tensor], batch: Batch) -> Recording:
-        """Another part of a replayed step."""
-        return Recording(self._recorder, function, batch)
+    def record(self, function: Callable[[StepInputs, Batch], _U], shape: StepShape) -> Recording[_U]:
+        """On padding alone. A plain run first compiles and loads the kernels, which a device's capture must not do."""
+        if self._platform.records_at_start:
+            self._run_plainly(function, shape)
+        inputs = self._inputs.build(Schedule(), shape)
+        return Recording(self.recorder, partial(function, inputs), inputs.batch)
 
-    def record_all(self) -> None:
-        """Largest first, so that the others fit in its memory. Shapes with sharing wait until a step needs them."""
-        shapes = sorted(self.shapes, key=lambda shape: -shape.rows)
-        if sharing := next((shape for shape in shapes if shape.shared), None):
-            self._run_plainly(sharing)
-        shapes = [shape for shape in shapes if not shape.shared]
+    def record_all(self, then: Callable[[StepShape], object] | None = None) -> None:
+        """All but the rare shapes. Largest first, so that the others fit in its memory."""
+        sharing = self._families[RowKind.DECODE, False, True]
+        if sharing:
+            self._run_plainly(self._run, sharing[-1])
+        shapes = [shape for shape in reversed(self.shapes) if not shape.is_rare]
         with progress_bar("Recording steps", len(shapes), "size") as bar:
             for shape in shapes:
                 self.get(shape)
+                if then:
+                    then(shape)
                 bar.update()
 
-    def _run_plainly(self, shape: StepShape) -> None:
-        """On padding alone. It compiles and loads the kernels, which a capture must not do."""
+    def _may_use(self, shape: StepShape) -> bool:
+        return self._rare_left > 0 or shape in self._made or not shape.is_rare
+
+    def _run_plainly(self, function: Callable[[StepInputs, Batch], object], shape: StepShape) -> None:
         inputs = self._inputs.build(Schedule(), shape)
-        hidden = self._run(inputs.batch)
-        if self._choose:
-            self._choose(inputs.batch, hidden, inputs)
+        function(inputs, inputs.batch)
 
-    def _kernels(self, shape: StepShape) -> list[Kernel]:
-        return [kernel for chain in self._chains for kernel, *_ in chain.kernels(shape.kind, shape.rows, shape.adapted)]
-
-    def _reads_shared(self, shape: StepShape) -> bool:
-        return any(kernel.reads_shared_once for kernel in self._kernels(shape))
-
-    def _worth_recording(self, shape: StepShape) -> bool:
-        """A kernel between segments costs a copy, and keeps its memory for good."""
-        kernels = self._kernels(shape)
-        working = [
-            kernel for kernel in kernels if not all(op is None or op.free or not op.needs_kernel for op in kernel.ops)
-        ]
-        recorded = sum(kernel.is_recorded_by(self._recorder.mechanism) for kernel in working)
-        return recorded == len(working) if shape.kind in RowKind.PROMPT else 2 * recorded > len(working)
+    def _kernels(self, kind: RowKind, rows: int, adapted: bool) -> list[Kernel]:
+        """Those that do any work, once for each layer."""
+        kernels = [kernel for chain in self._chains for kernel, *_ in chain.kernels(kind, rows, adapted)]
+        working = {each for each in set(kernels) if any(op and not op.free and op.needs_kernel for op in each.ops)}
+        return [kernel for kernel in kernels if kernel in working]
 
 
 def _chains(module: nn.Module) -> list[Chain]:

@@ -17,7 +17,12 @@ class Staging:
     def __init__(self, platform: Platform, capacity: int) -> None:
         self._platform = platform
         self._buffer = torch.empty(capacity, dtype=torch.uint8, device=platform.device)
-        self._places = lru_cache(maxsize=256)(self._find_places)
+        self._places = lru_cache(maxsize=1024)(self._find_places)
+
+    @classmethod
+    def send_once(cls, platform: Platform, arrays: list[np.ndarray]) -> list[Tensor]:
+        """To new memory, of any size."""
+        return cls(platform, sum(array.nbytes + _ALIGNMENT for array in arrays)).send(*arrays)
 
     def send(self, *arrays: np.ndarray) -> list[Tensor]:
         """Arrays of the same shapes land in the same tensors, which is what a recording reads.

@@ -20,9 +20,13 @@ class AdaptedHead:
     def __init__(self, sites: Sites, slots: AdapterSlots, sample: Chain, platform: Platform) -> None:
         self._sites, self._patches, self._sample, self._platform = sites, slots.heads, sample, platform
 
+    @property
+    def width(self) -> int:
+        return self._sample.ops[0].vocabulary  # type: ignore[attr-defined]
+
     def logits(self, batch: Batch, hidden: Tensor, slots: Sequence[int]) -> Tensor:
         """`slots` are those of the leading rows."""
-        sites, width = self._sites, self._sample.ops[0].vocabulary  # type: ignore[attr-defined]
+        sites, width = self._sites, self.width
         base, normed = sites.model.head(batch, hidden), sites.before_head(batch, hidden)
         with self._platform.between_kernels():
             logits = functional.pad(base, (0, width - base.shape[1]), value=-torch.inf)

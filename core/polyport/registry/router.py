@@ -23,6 +23,12 @@ class Router(Kernel):
         self._band_starts = sorted({start for _, start in self._kernels})
         self.reads_shared_once = any(kernel.reads_shared_once for kernel in kernels.values())
 
+    def is_recorded_by(self, mechanism: str) -> bool:
+        """A recording fixes each sequence's kind, but not its length. So no kind may have two kernels."""
+        routes = {(kind, kernel) for (kind, _), kernel in self._kernels.items()}
+        is_fixed = len(routes) == len({kind for kind, _ in routes})
+        return is_fixed and all(kernel.is_recorded_by(mechanism) and not kernel.replans for _, kernel in routes)
+
     def plan(self, batch: Batch) -> list[Part]:
         decodes = batch.kinds.count(RowKind.DECODE)
         kernels = [self._kernels[RowKind.DECODE, 1]] * decodes if decodes else []

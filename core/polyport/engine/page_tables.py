@@ -1,0 +1,52 @@
+"""Each seat's pages, on the host and on the device, and the same in the order of a step's sequences."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from polyport.engine.answer import Answer
+from polyport.engine.scheduler import Schedule
+from polyport.platform import Platform
+
+
+class PageTables:
+    """Only new pages travel, and a step with the sequences of the one before it finds its table in place."""
+
+    def __init__(self, platform: Platform, seats: int, sequences: int, width: int) -> None:
+        self._platform, self._width = platform, width
+        self.host = np.zeros((seats, width), np.int32)
+        self._counts = np.ones(seats, np.int64)
+        # One tensor, so that one launch puts a new page into both.
+        both = torch.zeros((seats + sequences, width), dtype=torch.int32, device=platform.device)
+        self._entries, self._by_seat, self._by_sequence = both.view(-1), both[:seats], both[seats:]
+        self._rows: dict[int, int] = {}
+        """For each seat in the last step's table, its row of the whole tensor."""
+        self._seats: list[int] = []
+        self._table = both[:0]
+
+    def update(self, schedule: Schedule[Answer]) -> None:
+        places, pages, width = list[int](), list[int](), self._width
+        for answer, index in schedule.grown:
+            seat, page = answer.seat, answer.pages[index]
+            self.host[seat, index], self._counts[seat] = page, index + 1
+            places += seat * width + index, self._rows.get(seat, seat) * width + index
+            pages += page, page
+        for answer in schedule.admitted:
+            count = self._counts[answer.seat] = len(answer.pages)
+            self.host[answer.seat, :count], self._seats = answer.pages, []
+            places += range(answer.seat * width, answer.seat * width + count)
+            pages += answer.pages
+        if count := len(pages):
+            sent = self._platform.upload(
+                np.concatenate([np.array(places, np.int64).view(np.int32), np.array(pages, np.int32)])
+            )
+            self._entries.index_copy_(0, sent[: 2 * count].view(torch.int64), sent[2 * count :])
+
+    def of(self, seats: list[int], device_seats: Tensor) -> Tensor:
+        """It never moves, so a recording can read it."""
+        if seats != self._seats:
+            self._seats, self._table, used = [], self._by_sequence[: len(seats)], int(self._counts[seats].max())
+            torch.index_select(self._by_seat[:, :used], 0, device_seats, out=self._table[:, :used])
+            self._rows = {seat: row for row, seat in enumerate(seats, len(self.host))}
+            self._seats = seats
+        return self._table
