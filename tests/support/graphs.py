@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from polyport.ops import OPS
+from polyport.platform import Platform
 from polyport.registry.rules import Rule
 from polyport_platforms.accelerator import Accelerator
 from support.emulation import device_api, emulate, vendor_call
@@ -18,6 +19,7 @@ class GraphPlatform(Accelerator):
     rules = (Rule("reference"),)
     prompt_replay_sizes = (16, 64)
     mixed_replay_sizes = (32, 64, 128)
+    host_buffer = Platform.host_buffer  # the emulation does not reach the thread that loads adapters
 
     @classmethod
     def missing_software(cls):
