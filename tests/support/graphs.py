@@ -29,6 +29,10 @@ class GraphPlatform(Accelerator):
         return {"chip": "emulated"}
 
 
+def _current(adapters):
+    return adapters and replace(adapters, host_slots=adapters.slots.numpy(), outputs=_current(adapters.outputs))
+
+
 def _as_kernel(reference):
     """One launch, which takes the lengths from the device each time, whatever the host knew when it was recorded."""
 
@@ -39,7 +43,7 @@ def _as_kernel(reference):
             lengths["states"] = type(states)(
                 states.sources.numpy(), states.targets.numpy(), states.sources, states.targets
             )
-        return reference(op, replace(batch, **lengths), step, *tensors)
+        return reference(op, replace(batch, **lengths, adapters=_current(batch.adapters)), step, *tensors)
 
     return launch
 
