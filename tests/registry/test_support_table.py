@@ -18,7 +18,7 @@ MARKER = "<!-- The tables below are generated. -->\n"
 ON_HARDWARE = json.loads(Path(__file__).with_name("on_hardware.json").read_text())
 VENDORS = {
     "fa3": (nvidia, "sm90", "fa3"),
-    "fa4": (nvidia, "sm90", "fa4"),
+    "fa4": (nvidia, "sm90 and sm100", "fa4"),
     "flashinfer": (nvidia, "sm90", "flashinfer"),
     "flashinfer_cudnn": (nvidia, "sm90", "flashinfer_cudnn"),
     "aiter": (rocm, "gfx942", "aiter"),
@@ -38,8 +38,11 @@ def marks(backend, platform):
 
 
 def emulated_marks(vendor, setup, backend):
-    with vendor.SETUPS[setup]():
-        return marks(backend, open_platform(vendor.DEVICE))
+    found = {}
+    for each in setup.split(" and "):
+        with vendor.SETUPS[each]():
+            found |= marks(backend, open_platform(vendor.DEVICE))
+    return found
 
 
 @pytest.mark.skipif(not HAS_PAIR_PRODUCTS, reason="amx accepts nothing without AVX-512 BF16")

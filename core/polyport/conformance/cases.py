@@ -13,6 +13,7 @@ from polyport.kv_cache import cache_formats
 from polyport.ops import (
     OPS,
     Add,
+    CacheOp,
     CacheWrite,
     CausalConv,
     DeltaRule,
@@ -55,10 +56,16 @@ def accepted_cases(
         for layer in (*_layers(dtype), *_other_blocks(dtype), *_adapted_blocks(dtype))
         for start in range(len(layer))
     ]
+    runs = [tuple(_in_own_fp8(op, platform) for op in run) for run in runs]
     for kernel in kernels:
         offered = dict.fromkeys(found for run in runs for found in candidates(backend, kernel, run))
         for candidate in dict.fromkeys(filter(None, (in_accepted_format(each, platform) for each in offered))):
             yield from (Case(candidate, extents) for extents in _batches(candidate))
+
+
+def _in_own_fp8(op: Op, platform: Platform) -> Op:
+    own = platform.fp8_cache_dtype
+    return replace(op, cache_dtype=own) if isinstance(op, CacheOp) and op.cache_dtype and own else op
 
 
 def in_accepted_format(candidate: Candidate, platform: Platform) -> Candidate | None:

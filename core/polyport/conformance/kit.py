@@ -16,9 +16,10 @@ from polyport.platform import Platform
 from polyport.progress import progress_bar
 from polyport.registry.discovery import Catalogue
 from polyport.registry.reference import reference_kernel
+from polyport.registry.report import stored_as
 from polyport.registry.rules import REFERENCE
 
-_NOT_FEATURES = ("role", "layout", "page_size", "state_layout", "state_dtype", "strided")
+_NOT_FEATURES = ("role", "layout", "page_size", "state_layout", "state_dtype", "strided", "quantization", "cache_dtype")
 
 
 def cases_of(backend: str, platform: Platform, catalogue: Catalogue, dtypes: Sequence[torch.dtype] = ()) -> list[Case]:
@@ -30,7 +31,8 @@ def cases_of(backend: str, platform: Platform, catalogue: Catalogue, dtypes: Seq
 def _options(op: Op) -> list[str]:
     declared = (each for each in fields(op) if each.default is not MISSING and each.name not in _NOT_FEATURES)
     changed = {each.name: value for each in declared if (value := getattr(op, each.name)) != each.default}
-    return [f"{name}=False" if value is False else name for name, value in changed.items()]
+    names = [f"{name}=False" if value is False else name for name, value in changed.items()]
+    return [*names, *filter(None, [stored_as([op])])]
 
 
 def features(case: Case) -> Iterator[str]:

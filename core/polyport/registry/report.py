@@ -19,7 +19,7 @@ def report(binding: Binding) -> dict[str, Any]:
         if all(op.free for op in candidate.run):
             continue
         names = tuple(op.name for op in candidate.run)
-        key = (candidate.run[0].role, names, candidate.backend, candidate.kernel, _precision(candidate.run))
+        key = (candidate.run[0].role, names, candidate.backend, candidate.kernel, stored_as(candidate.run))
         rows.setdefault(key, {}).setdefault(phase.kinds, set()).add(phase.rows)
         for name, reasons in choice.refusals.items():
             if name != candidate.name:
@@ -46,7 +46,7 @@ def report(binding: Binding) -> dict[str, Any]:
     }
 
 
-def _precision(ops: Sequence[Op]) -> str | None:
+def stored_as(ops: Sequence[Op]) -> str | None:
     """Of the weights or the cache, if they are kept in 8 bits."""
     for op in ops:
         if isinstance(op, MatrixOp) and (own := op.quantization):
