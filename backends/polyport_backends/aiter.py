@@ -10,6 +10,7 @@ from aiter.ops.triton.attention.unified_attention import unified_attention
 from torch import Tensor
 
 from polyport.batch import MOST_VERIFY_ROWS, Batch, RowKind
+from polyport.kv_cache import KVCache
 from polyport.ops import Add, Attention, CacheWrite, HeadNorm, Keep, Norm, PagedAttention, Step, Tensors
 from polyport.platform import Platform
 from polyport.registry.kernel import Claim, Limits, Ops, Steps
@@ -22,7 +23,7 @@ _ATTENTION_LIMITS: Limits = {"dtype": HALF_TYPES, "head_dim": range(8, 257, 8)}
 
 
 class UnifiedAttention(VarlenAttention):
-    claims = (Claim(PagedAttention, "window", "softcap", "sinks", "alibi_slopes", "page_size"),)
+    claims = (Claim(PagedAttention, "window", "softcap", "sinks", "alibi_slopes", "page_size", "cache_dtype"),)
     limits = _ATTENTION_LIMITS
     needs_clean_pages = True  # it loads a whole page, unmasked, when a tile is a page
 
@@ -33,7 +34,8 @@ class UnifiedAttention(VarlenAttention):
             yield "shifts each row's ALiBi bias by a constant, which a sink does not cancel"
 
     def attend(self, lengths: Lengths, step: Step, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        out = q.new_empty(q.shape)
+        out, scales = q.new_empty(q.shape), step.cache.scales
+        k_scale, v_scale = (None, None) if scales is None else scales.chunk(2)
         unified_attention(
             q=q,
             k=k,
@@ -49,8 +51,8 @@ class UnifiedAttention(VarlenAttention):
             block_table=lengths.batch.page_table,
             softcap=self.op.softcap or 0.0,
             q_descale=None,
-            k_descale=None,
-            v_descale=None,
+            k_descale=k_scale,
+            v_descale=v_scale,
             alibi_slopes=self.slopes,
             sinks=step.tensor("sinks"),
         )
@@ -101,10 +103,14 @@ class Rotate(TableRope):
 
 
 class WriteCache(SlotWrite):
-    claims = (Claim(CacheWrite, "page_size"),)
+    claims = (Claim(CacheWrite, "page_size", "cache_dtype"),)
 
-    def write(self, k: Tensor, v: Tensor, pools: Tensors, slots: Tensor) -> None:
-        aiter.reshape_and_cache_flash(k, v, *pools, slots, "auto", self.unit_scale, self.unit_scale)
+    def write(self, cache: KVCache, k: Tensor, v: Tensor, slots: Tensor) -> None:
+        if cache.stored_dtype:  # it does not clamp, and what overflows would become NaN
+            largest = torch.finfo(cache.stored_dtype).max
+            bounds = (min(largest * scale, torch.finfo(k.dtype).max) for scale in cache.host_scales)
+            k, v = (x.clamp(-bound, bound) for x, bound in zip((k, v), bounds, strict=True))
+        aiter.reshape_and_cache_flash(k, v, *self.destination(cache, slots))
 
 
 class Normalise(RmsNorm):

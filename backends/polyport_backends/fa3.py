@@ -33,7 +33,6 @@ class _Fa3(FlashAttention):
     def __init__(self, ops: Ops, platform: Platform) -> None:
         super().__init__(ops, platform)
         self.scoring: dict[str, Any] = {
-            "softmax_scale": self.op.scale,
             "causal": self.op.causal,
             "window_size": self.window,
             "softcap": self.op.softcap or 0.0,
@@ -43,14 +42,16 @@ class _Fa3(FlashAttention):
     def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
         [op] = ops
         yield from super().objections(ops, platform)
+        in_fp8 = issubclass(cls, PagedFa3) and op.cache_dtype
         # On Blackwell it imports and passes its own checks, and then has no code to launch.
-        yield from unless_chip_in(platform, range(8, 10))
-        widest = max(size for size in _HEAD_DIMS if not _left_out(f"HDIM{size}"))
-        yield from unless_in(op, "head_dim", range(8, widest + 1, 8))
+        yield from unless_chip_in(platform, range(9 if in_fp8 else 8, 10))
+        step, widest = 16 if in_fp8 else 8, max(size for size in _HEAD_DIMS if not _left_out(f"HDIM{size}"))
+        yield from unless_in(op, "head_dim", range(step, widest + 1, step))
         needed = {
             "VARLEN": True,
             "PAGEDKV": issubclass(cls, PagedFa3),
             "FP16": op.dtype == torch.float16,
+            "FP8": in_fp8,
             "LOCAL": op.window,
             "SOFTCAP": op.softcap,
             "SM8x": capability(platform)[0] == 8,
@@ -69,6 +70,7 @@ class DenseFa3(_Fa3):
             cu_seqlens_k=batch.query_starts if batch.kind == RowKind.FRESH else lengths.key_starts,
             max_seqlen_q=lengths.longest_query,
             max_seqlen_k=len(k) if batch.recording else lengths.longest_context,
+            softmax_scale=self.op.scale,
             **self.scoring,
         )  # fmt: skip
 
@@ -76,7 +78,7 @@ class DenseFa3(_Fa3):
 class FreshFa3(DenseFa3):
     """A fresh prompt's keys are all among its inputs, which load faster than small pages do."""
 
-    claims = (Claim(PagedAttention, *_SCORING, "layout", "page_size"),)
+    claims = (Claim(PagedAttention, *_SCORING, "layout", "page_size", "cache_dtype"),)
     kinds = RowKind.FRESH
 
 
@@ -89,8 +91,8 @@ class PagedFa3(_Fa3):
         # Left to itself it splits the keys as if there were one sequence, and takes float32 room for all of them.
         tiles = batch.rows * self.op.heads // _TILE_ROWS
         fills_chip = batch.kind != RowKind.DECODE and tiles >= self.platform.parallelism
-        return flash_attn_with_kvcache(
-            q, step.cache.keys, step.cache.values,
+        return self.over_pages(
+            flash_attn_with_kvcache, step, q,
             cache_seqlens=batch.context_lens,
             page_table=batch.page_table,
             cu_seqlens_q=batch.query_starts,

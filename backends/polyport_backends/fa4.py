@@ -1,6 +1,7 @@
 """FlashAttention 4, for Hopper and data-centre Blackwell. It compiles each variant on first use, in a few seconds."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from flash_attn.cute import flash_attn_varlen_func
@@ -24,22 +25,21 @@ class _Fa4(FlashAttention):
     def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
         [op], step = ops, cls.head_dim_step
         yield from super().objections(ops, platform)
-        yield from unless_chip_in(platform, range(_HOPPER, 12))
+        yield from unless_chip_in(platform, range(10, 11) if getattr(op, "cache_dtype", None) else range(_HOPPER, 12))
         if op.head_dim != 256:
             widest = 256 if capability(platform)[0] == _HOPPER else 128
             yield from unless_in(op, "head_dim", range(step, widest + 1, step))
 
-    def call(self, lengths: Lengths, step: Step, q: Tensor, k: Tensor, v: Tensor, **keys: Any) -> Tensor:
+    def call(self, lengths: Lengths, step: Step, q: Tensor, k: Tensor, v: Tensor, **rest: Any) -> Tensor:
         out, _ = flash_attn_varlen_func(
             q, k, v,
             cu_seqlens_q=lengths.batch.query_starts,
             max_seqlen_q=lengths.longest_query,
-            softmax_scale=self.op.scale,
             causal=self.op.causal,
             window_size=self.window if self.op.window else (None, None),
             learnable_sink=step.tensor("sinks"),
             softcap=self.op.softcap or 0.0,
-            **keys,
+            **rest,
         )  # fmt: skip
         return out
 
@@ -49,11 +49,12 @@ class DenseFa4(_Fa4):
 
     def attend(self, lengths: Lengths, step: Step, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         longest = len(k) if lengths.batch.recording else lengths.longest_context
-        return self.call(lengths, step, q, k, v, cu_seqlens_k=lengths.key_starts, max_seqlen_k=longest)
+        keys = {"cu_seqlens_k": lengths.key_starts, "max_seqlen_k": longest}
+        return self.call(lengths, step, q, k, v, softmax_scale=self.op.scale, **keys)
 
 
 class PagedFa4(_Fa4):
-    claims = (Claim(PagedAttention, *_SCORING, "layout", "page_size"),)
+    claims = (Claim(PagedAttention, *_SCORING, "layout", "page_size", "cache_dtype"),)
     needs_clean_pages = True
     head_dim_step = 16
 
@@ -61,8 +62,8 @@ class PagedFa4(_Fa4):
         batch = lengths.batch
         may_split = batch.kind == RowKind.DECODE and capability(self.platform)[0] > _HOPPER
         # Without `max_seqlen_k`, a step and its recording pick the same variant, so nothing compiles in a capture.
-        return self.call(
-            lengths, step, q, step.cache.keys, step.cache.values,
+        return self.over_pages(
+            partial(self.call, lengths, step), step, q,
             seqused_k=batch.context_lens,
             page_table=batch.page_table,
             num_splits=0 if may_split else 1,

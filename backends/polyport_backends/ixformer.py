@@ -11,7 +11,8 @@ from ixformer.inference import functions
 from torch import Tensor
 
 from polyport.batch import RowKind
-from polyport.ops import Attention, HeadNorm, PagedAttention, Rope, Step, Tensors
+from polyport.kv_cache import KVCache
+from polyport.ops import Attention, HeadNorm, PagedAttention, Rope, Step
 from polyport.platform import Platform
 from polyport.registry.kernel import Claim, Limits, Ops
 from polyport_backends.per_token import RmsNorm, SlotWrite, TableRope
@@ -123,8 +124,8 @@ class Rotate(TableRope):
 class WriteCache(SlotWrite):
     limits = _CACHE_LIMITS
 
-    def write(self, k: Tensor, v: Tensor, pools: Tensors, slots: Tensor) -> None:
-        functions.reshape_and_cache_flash(k, v, *pools, slots, "auto", 1.0, 1.0)
+    def write(self, cache: KVCache, k: Tensor, v: Tensor, slots: Tensor) -> None:
+        functions.reshape_and_cache_flash(k, v, *cache.contiguous_pools("HND"), slots, "auto", 1.0, 1.0)
 
 
 class Normalise(RmsNorm):

@@ -1,11 +1,14 @@
 """What the adapters of NVIDIA's libraries share."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from polyport.ops import Tensors
+from polyport.ops import Step, Tensors
 from polyport.platform import Platform
+from polyport.quantization import FP8
 from polyport.registry.kernel import Steps
 from polyport_backends.varlen import Lengths, VarlenAttention
 
@@ -18,7 +21,8 @@ def capability(platform: Platform) -> tuple[int, int]:
 def unless_chip_in(platform: Platform, majors: range) -> Iterator[str]:
     major, minor = capability(platform)
     if major not in majors:
-        yield f"runs on sm{majors[0]}x to sm{majors[-1]}x, not on sm{major}{minor}"
+        chips = " to ".join(f"sm{each}x" for each in sorted({majors[0], majors[-1]}))
+        yield f"runs this on {chips}, not on sm{major}{minor}"
 
 
 class FlashAttention(VarlenAttention):
@@ -27,3 +31,12 @@ class FlashAttention(VarlenAttention):
     def run(self, plan: Lengths, steps: Steps, *tensors: Tensor) -> Tensors:
         """`attend` gets this step's `k` and `v`, with or without a cache."""
         return (self.attend(plan, steps[0], *tensors).flatten(1),)
+
+    def over_pages(self, call: Callable[..., Tensor], step: Step, q: Tensor, **arguments: Any) -> Tensor:
+        """An FP8 cache needs FP8 queries. They take no scale, since one for the whole step would couple requests."""
+        cache, largest = step.cache, torch.finfo(FP8).max
+        if not cache.stored_dtype:
+            return call(q, cache.keys, cache.values, softmax_scale=self.op.scale, **arguments)
+        q, (k_scale, v_scale) = q.clamp(-largest, largest).to(FP8), cache.host_scales
+        out = call(q, cache.keys, cache.values, softmax_scale=self.op.scale * k_scale, **arguments)
+        return torch.mul(out, v_scale, out=torch.empty_like(out, dtype=self.op.dtype))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from polyport.batch import Batch
+from polyport.kv_cache import KVCache
 from polyport.ops import CacheWrite, HeadNorm, Norm, Rope, Tensors
 from polyport.platform import Platform
 from polyport.registry.kernel import DEVICE_GRAPH, Claim, Kernel, Limits, Ops, Steps
@@ -81,13 +82,16 @@ class SlotWrite(PerToken):
         """Some libraries read a scale even for a cache that is not quantised."""
 
     def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
-        pools = steps[0].cache.contiguous_pools(self.ops[0].layout)
-        self.write(_with_adjacent_heads(tensors[1]), _with_adjacent_heads(tensors[2]), pools, plan.slots)
+        self.write(steps[0].cache, _with_adjacent_heads(tensors[1]), _with_adjacent_heads(tensors[2]), plan.slots)
         return tensors
 
-    def write(self, k: Tensor, v: Tensor, pools: Tensors, slots: Tensor) -> None:
-        """The pools are contiguous, with their axes in the order of the layout."""
+    def write(self, cache: KVCache, k: Tensor, v: Tensor, slots: Tensor) -> None:
         raise NotImplementedError
+
+    def destination(self, cache: KVCache, slots: Tensor) -> tuple[Any, ...]:
+        """What follows k and v in `reshape_and_cache_flash`."""
+        scales = ("auto", self.unit_scale, self.unit_scale) if cache.scales is None else ("fp8", *cache.scales.chunk(2))
+        return *cache.contiguous_pools(self.ops[0].layout), slots, *scales
 
 
 class RmsNorm(PerToken):

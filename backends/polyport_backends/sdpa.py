@@ -1,5 +1,7 @@
 """Attention through torch's `scaled_dot_product_attention`, one sequence at a time. On NVIDIA GPUs that is cuDNN."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -7,7 +9,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from polyport.batch import Batch, RowKind
 from polyport.ops import Attention, PagedAttention, Step, Tensors
-from polyport.registry.kernel import Claim, Kernel, Steps
+from polyport.platform import Platform
+from polyport.registry.kernel import Claim, Kernel, Ops, Steps
 
 _PREFERRED = [
     SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.OVERRIDEABLE,
@@ -80,7 +83,12 @@ class DenseSdpa(_Sdpa):
 class PagedSdpa(_Sdpa):
     """A fresh prompt's keys are all among its inputs. Any other sequence's are first copied out of their pages."""
 
-    claims = (Claim(PagedAttention, "causal", "window", "layout", "page_size"),)
+    claims = (Claim(PagedAttention, "causal", "window", "layout", "page_size", "cache_dtype"),)
+
+    @classmethod
+    def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
+        if ops[0].cache_dtype and platform.fp8_cache_dtype is None:
+            yield "this device has no FP8 type"
 
     def keys_and_values(self, batch: Batch, step: Step, sequence: int, k: Tensor, v: Tensor) -> Tensors:
         if batch.kinds[sequence] == RowKind.FRESH:

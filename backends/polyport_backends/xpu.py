@@ -11,7 +11,8 @@ from vllm_xpu_kernels import flash_attn_interface
 
 from polyport.batch import Batch, RowKind
 from polyport.errors import BindingError
-from polyport.ops import Attention, CacheWrite, HeadNorm, Norm, PagedAttention, Step, Tensors
+from polyport.kv_cache import KVCache
+from polyport.ops import Attention, CacheWrite, HeadNorm, Norm, PagedAttention, Step
 from polyport.registry.kernel import Claim, Limits
 from polyport_backends.delta_rule import (
     DELTA_LIMITS,
@@ -34,8 +35,8 @@ _CHUNK = 64
 class _Attention(VarlenAttention):
     limits = _ATTENTION_LIMITS
 
-    def keys(self, lengths: Lengths) -> dict[str, Any]:
-        """The arguments that say where each sequence's keys are."""
+    def keys(self, lengths: Lengths, step: Step) -> dict[str, Any]:
+        """The arguments that say where each sequence's keys are, and how they are stored."""
         raise NotImplementedError
 
     def attend(self, lengths: Lengths, step: Step, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -53,7 +54,7 @@ class _Attention(VarlenAttention):
             causal=self.op.causal,
             window_size=self.window,
             s_aux=step.tensor("sinks"),
-            **self.keys(lengths),
+            **self.keys(lengths, step),
         )
         if not_built:
             raise BindingError(f"this build of vllm-xpu-kernels lacks the kernel: {not_built.pop()}")
@@ -61,19 +62,21 @@ class _Attention(VarlenAttention):
 
 
 class CachedAttention(_Attention):
-    claims = (Claim(PagedAttention, "causal", "window", "sinks", "page_size"),)
+    claims = (Claim(PagedAttention, "causal", "window", "sinks", "page_size", "cache_dtype"),)
     needs_clean_pages = True  # that it masks the rest of a page is unconfirmed
 
-    def keys(self, lengths: Lengths) -> dict[str, Any]:
-        batch = lengths.batch
+    def keys(self, lengths: Lengths, step: Step) -> dict[str, Any]:
+        batch, scales = lengths.batch, step.cache.scales
         mixed = RowKind.DECODE in batch.kind  # otherwise it would launch its decode kernel for nothing
-        return {"seqused_k": batch.context_lens, "block_table": batch.page_table, "is_mix_batch": mixed}
+        keys = {"seqused_k": batch.context_lens, "block_table": batch.page_table, "is_mix_batch": mixed}
+        # Each scale must be alone in its storage.
+        return keys if scales is None else keys | {"k_descale": scales[0].clone(), "v_descale": scales[1].clone()}
 
 
 class DenseAttention(_Attention):
     claims = (Claim(Attention, "causal", "window", "sinks"),)
 
-    def keys(self, lengths: Lengths) -> dict[str, Any]:
+    def keys(self, lengths: Lengths, step: Step) -> dict[str, Any]:
         return {"cu_seqlens_k": lengths.key_starts}
 
 
@@ -89,10 +92,10 @@ class Rotate(TableRope):
 
 
 class WriteCache(SlotWrite):
-    claims = (Claim(CacheWrite, "page_size"),)
+    claims = (Claim(CacheWrite, "page_size", "cache_dtype"),)
 
-    def write(self, k: Tensor, v: Tensor, pools: Tensors, slots: Tensor) -> None:
-        torch.ops._C_cache_ops.reshape_and_cache_flash(k, v, *pools, slots, "auto", self.unit_scale, self.unit_scale)
+    def write(self, cache: KVCache, k: Tensor, v: Tensor, slots: Tensor) -> None:
+        torch.ops._C_cache_ops.reshape_and_cache_flash(k, v, *self.destination(cache, slots))
 
 
 class Normalise(RmsNorm):

@@ -11,13 +11,11 @@ from types import SimpleNamespace
 import torch
 
 from polyport_platforms.npu import NpuPlatform
-from standins.common import attend_varlen, check_tensor, require, rms_norm, rotate
+from standins.common import FLOATS, HALVES, attend_varlen, check_tensor, require, rms_norm, rotate
 from standins.delta_rule import Recurrence, check_gates, check_inputs
 from support.emulation import Graph, capturing, device_api, emulate, vendor_call
 
 DEVICE = "npu"
-HALVES = (torch.float16, torch.bfloat16)
-FLOATS = (*HALVES, torch.float32)
 INDICES = (torch.int32, torch.int64)
 UNLIMITED = 2147483647
 ND, FRACTAL_NZ = 2, 29

@@ -6,6 +6,14 @@ import torch
 
 from support.emulation import on_device
 
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32)
+
+
+def members(*functions):
+    """Those of a module."""
+    return {function.__name__: function for function in functions}
+
 
 def require(condition, message):
     if not condition:
@@ -22,6 +30,28 @@ def check_tensor(name, tensor, dtypes, shape=None, device=True, contiguous=False
         require(fits, f"{name} has shape {tuple(tensor.shape)}, not {shape}")
     dense = tensor.is_contiguous() or (not contiguous and tensor.stride(-1) == 1)
     require(dense, f"{name} must be contiguous{'' if contiguous else ' in its last axis'}")
+
+
+def scale_of(name, tensor):
+    """It is read through a bare pointer."""
+    check_tensor(name, tensor.view(-1), torch.float32, (1,))
+    return tensor.item()
+
+
+def from_fp8(k, v, k_scale, v_scale, fp8, dtype):
+    """The pools of a kernel that takes 16-bit queries. Scales are host numbers or tensors, and go only with FP8."""
+    require((k_scale is None) == (v_scale is None) == (k.itemsize > 1), "an FP8 cache needs both its scales")
+    if k_scale is None:
+        return k, v
+    require(k.dtype == v.dtype == fp8, f"this chip's 8-bit type is {fp8}")
+    scales = (each if isinstance(each, float) else scale_of("a scale", each) for each in (k_scale, v_scale))
+    return [_widened(pool, scale, dtype) for pool, scale in zip((k, v), scales, strict=True)]
+
+
+def _widened(pool, scale, dtype):
+    values = (pool.float() * scale).to(dtype)
+    values.untyped_storage().emulated_device = on_device(pool)
+    return values
 
 
 def gather_pages(pool, pages, length, leaky=False):

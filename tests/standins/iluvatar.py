@@ -7,16 +7,8 @@ import torch
 from torch.utils import dlpack
 
 from polyport_platforms.iluvatar import IluvatarPlatform
-from standins.common import attend, check_tensor, gather_pages, require, rotate
-from standins.per_token import (
-    HALVES,
-    checked_attention,
-    checked_rms_norm,
-    lengths_of,
-    rope_in_place,
-    store,
-    write_slots,
-)
+from standins.common import HALVES, attend, check_tensor, gather_pages, members, require, rotate
+from standins.per_token import checked_attention, checked_rms_norm, lengths_of, rope_in_place, store, write_slots
 from support.emulation import capturing, device_api, emulate, on_device, vendor_call
 
 
@@ -101,9 +93,7 @@ def _ixformer(newer, algorithm):
     return {
         "ixformer.contrib.vllm_flash_attn": _attention_functions(newer, algorithm),
         "ixformer.core": {"config": SimpleNamespace(IXFORMER_UNPAD_ATTENTION_ALGO=algorithm)},
-        "ixformer.inference.functions": {
-            each.__name__: each for each in (vllm_rotary_embedding, reshape_and_cache_flash, rms_norm)
-        },
+        "ixformer.inference.functions": members(vllm_rotary_embedding, reshape_and_cache_flash, rms_norm),
     }
 
 

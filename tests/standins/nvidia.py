@@ -10,12 +10,12 @@ from itertools import pairwise
 import torch
 
 from polyport_platforms.cuda import CudaPlatform
-from standins.common import attend, attend_varlen, check_tensor, require, rms_norm, rotate
+from standins.common import HALVES, attend, attend_varlen, check_tensor, from_fp8, members, require, rms_norm, rotate
 from standins.delta_rule import check_gates, chunked_128, decode_128
 from support.emulation import capturing, device_api, emulate, on_device, vendor_call
 
 DEVICE = "cuda"
-HALF = (torch.float16, torch.bfloat16)
+FP8 = torch.float8_e4m3fn
 PROCESSORS = 4
 
 
@@ -49,15 +49,19 @@ def _lengths(starts):
 
 
 def _check_heads(q, k, v, key_axes):
-    check_tensor("q", q, HALF, (None, None, None))
+    check_tensor("q", q, HALVES, (None, None, None))
     check_tensor("k", k, q.dtype, (*[None] * (key_axes - 1), q.shape[2]))
     check_tensor("v", v, q.dtype, tuple(k.shape))
     require(q.shape[1] % k.shape[-2] == 0, "the KV heads must divide the query heads")
     require(all(stride % 8 == 0 for x in (q, k, v) for stride in x.stride()[:-1]), "rows must be 16-byte aligned")
 
 
-def _flash_attention(q, k, v, cu_seqlens_q, max_seqlen_q, key_lens, page_table, **options):
+def _flash_attention(q, k, v, cu_seqlens_q, max_seqlen_q, key_lens, page_table, fp8_major, **options):
     """What versions 3 and 4 share. Both load whole tiles of a page, and so NaN beyond a sequence's end."""
+    if q.dtype == FP8:
+        require(Machine.current.major == fp8_major and q.shape[2] % 16 == 0, "no FP8 for this chip or head size")
+        q, _ = from_fp8(q, k, 1.0, 1.0, FP8, torch.bfloat16)  # which is also the output's type
+        k, v = from_fp8(k, v, 1.0, 1.0, FP8, torch.bfloat16)
     _check_heads(q, k, v, 3 if page_table is None else 4)
     check_tensor("cu_seqlens_q", cu_seqlens_q, torch.int32, (len(key_lens) + 1,), contiguous=True)
     require(type(max_seqlen_q) is int and max_seqlen_q >= max(_lengths(cu_seqlens_q)), "max_seqlen_q is too small")
@@ -83,10 +87,15 @@ def _fa3(q, *tensors, softmax_scale, causal, window_size, softcap):
     require(machine.major in (8, 9), "no kernel image is available for execution on the device")
     widest = max(size for size in (64, 96, 128, 192, 256) if f"HDIM{size}" not in machine.fa3_without)
     require(q.shape[2] <= widest and q.shape[2] % 8 == 0, f"head_size must be a multiple of 8, at most {widest}")
-    used = {"FP16": q.dtype == torch.float16, "SOFTCAP": softcap, "LOCAL": window_size != (-1, -1)}
+    used = {
+        "FP16": q.dtype == torch.float16,
+        "FP8": q.dtype == FP8,
+        "SOFTCAP": softcap,
+        "LOCAL": window_size != (-1, -1),
+    }
     require(not any(used.get(name) for name in machine.fa3_without), "this build does not support that")
     require(isinstance(softcap, float), "softcap must be a float")
-    return _flash_attention(q, *tensors, scale=softmax_scale, causal=causal, window=window_size, softcap=softcap)
+    return _flash_attention(q, *tensors, 9, scale=softmax_scale, causal=causal, window=window_size, softcap=softcap)
 
 
 class Fa3:
@@ -129,11 +138,11 @@ class Fa4:
             require(head_dim % 16 == 0 or k.shape[1] == 128, "paged KV does not support irregular head dim")
             key_lens = _paged_key_lens(seqused_k)
         if learnable_sink is not None:
-            check_tensor("learnable_sink", learnable_sink, (*HALF, torch.float32), (q.shape[1],))
+            check_tensor("learnable_sink", learnable_sink, (*HALVES, torch.float32), (q.shape[1],))
         window = tuple(-1 if side is None else side for side in window_size)
         options = {"scale": softmax_scale, "causal": causal, "window": window, "softcap": softcap}
         out = _flash_attention(
-            q, k, v, cu_seqlens_q, max_seqlen_q, key_lens, page_table, **options, sinks=learnable_sink
+            q, k, v, cu_seqlens_q, max_seqlen_q, key_lens, page_table, 10, **options, sinks=learnable_sink
         )
         return out, None
 
@@ -208,24 +217,28 @@ class BatchPrefillWithPagedKVCacheWrapper(_Wrapper):
     def plan(
         self, qo_indptr, paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len, num_qo_heads, num_kv_heads,
         head_dim_qk, page_size, *, causal=False, sm_scale, window_left=-1, logits_soft_cap=None,
-        q_data_type=torch.float16, max_token_per_sequence=None,
+        q_data_type=torch.float16, kv_data_type=None, max_token_per_sequence=None,
     ):  # fmt: skip
         _check_host_indices(qo_indptr=qo_indptr, indptr=paged_kv_indptr, last_page_len=paged_kv_last_page_len)
         check_tensor("paged_kv_indices", paged_kv_indices, torch.int32, (int(paged_kv_indptr[-1]),))
         for pages, last in zip(_lengths(paged_kv_indptr), paged_kv_last_page_len.tolist(), strict=True):
             require(1 <= last <= page_size if pages else last == 0, "last_page_len is out of range")
         require((max_token_per_sequence or math.inf) >= max(_lengths(qo_indptr)), "max_token_per_sequence is too small")
-        self._page_size = page_size
+        require(self._backend == "fa2" or kv_data_type != FP8, "fa3 takes an FP8 cache only with FP8 queries")
+        self._page_size, self._kv_dtype = page_size, kv_data_type or q_data_type
         indices = qo_indptr, paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len
         shape = num_qo_heads, num_kv_heads, head_dim_qk
         self._plan(indices, shape, q_data_type, causal, sm_scale, window_left, logits_soft_cap)
 
-    def run(self, q, paged_kv_cache, *, out):
+    def run(self, q, paged_kv_cache, *, k_scale=None, v_scale=None, out):
         require(type(paged_kv_cache) is tuple, "paged_kv_cache must be a tuple")
-        self.paged_run(q, *paged_kv_cache, out)
+        require(not any(map(torch.is_tensor, (k_scale, v_scale))), "the scales must be host numbers")
+        self.paged_run(q, *paged_kv_cache, out, k_scale, v_scale)
 
     @vendor_call
-    def paged_run(self, q, k, v, out):
+    def paged_run(self, q, k, v, out, k_scale, v_scale):
+        require(k.dtype == self._kv_dtype, "the cache's type differs from the plan's")
+        k, v = from_fp8(k, v, k_scale, v_scale, FP8, q.dtype)
         require(k.shape[1] == self._page_size and k.stride() == v.stride(), "the pools do not suit the plan")
         _, starts, pages, in_last_page = (each.tolist() for each in self._indices)
         table = [pages[start:stop] for start, stop in pairwise(starts)]
@@ -266,7 +279,7 @@ def append_paged_kv_cache(
     check_tensor("kv_indices", kv_indices, torch.int32, (None,), contiguous=True)
     check_tensor("kv_indptr", kv_indptr, torch.int32, (len(kv_last_page_len) + 1,), contiguous=True)
     for pool, new in zip(paged_kv_cache, (append_key, append_value), strict=True):
-        check_tensor("a pool", pool, HALF, (None, None, heads, head_dim))
+        check_tensor("a pool", pool, HALVES, (None, None, heads, head_dim))
         check_tensor("the new rows", new, pool.dtype, (rows, heads, head_dim))
         pages = kv_indices[kv_indptr[batch_indices] + positions // pool.shape[1]]
         require((pages >= 0).all(), "an illegal memory access: no row is skipped")
@@ -279,14 +292,14 @@ def apply_rope_with_cos_sin_cache_inplace(positions, query, key, head_size, cos_
     check_tensor("cos_sin_cache", cos_sin_cache, torch.float32, (None, None), contiguous=True)
     require(cos_sin_cache.shape[1] % 16 == 0 and head_size % 8 == 0, "a misaligned address")
     for x in (query, key):
-        check_tensor("query or key", x, HALF, (len(positions), None))
+        check_tensor("query or key", x, HALVES, (len(positions), None))
         heads = x.view(len(x), -1, head_size)
         heads.copy_(rotate(heads, *cos_sin_cache[positions].chunk(2, 1), interleaved=not is_neox))
 
 
 def _norm(x, weight, eps, offset, most_axes):
     require(2 <= x.ndim <= most_axes, "unsupported input dimension")
-    check_tensor("input", x, HALF)
+    check_tensor("input", x, HALVES)
     check_tensor("weight", weight, x.dtype, (x.shape[-1],))
     return rms_norm(x, weight.double() + offset, eps)
 
@@ -354,12 +367,8 @@ def gated_delta_rule_decode_pretranspose(
     return out.bfloat16().to(q.dtype), initial_state
 
 
-def _members(*functions):
-    return {function.__name__: function for function in functions}
-
-
-FA3 = _members(Fa3.flash_attn_varlen_func, Fa3.flash_attn_with_kvcache)
-FLASHINFER = _members(
+FA3 = members(Fa3.flash_attn_varlen_func, Fa3.flash_attn_with_kvcache)
+FLASHINFER = members(
     BatchPrefillWithPagedKVCacheWrapper, BatchPrefillWithRaggedKVCacheWrapper, append_paged_kv_cache,
     apply_rope_with_cos_sin_cache_inplace, rmsnorm, gemma_rmsnorm,
 )  # fmt: skip
@@ -378,11 +387,11 @@ def nvidia(capability, fa3_without=()):
     modules = {
         "flash_attn_interface": FA3,
         "flash_attn_config": {"CONFIG": {"build_flags": {f"FLASHATTENTION_DISABLE_{x}": True for x in fa3_without}}},
-        "flash_attn.cute": _members(Fa4.flash_attn_varlen_func),
+        "flash_attn.cute": members(Fa4.flash_attn_varlen_func),
         "flashinfer": FLASHINFER,
-        "flashinfer.cudnn": _members(cudnn_batch_prefill_with_kv_cache),
-        "flashinfer.gdn_prefill": _members(chunk_gated_delta_rule),
-        "flashinfer.gdn_decode": _members(gated_delta_rule_decode_pretranspose),
+        "flashinfer.cudnn": members(cudnn_batch_prefill_with_kv_cache),
+        "flashinfer.gdn_prefill": members(chunk_gated_delta_rule),
+        "flashinfer.gdn_decode": members(gated_delta_rule_decode_pretranspose),
         "cudnn": {},
     }
     return emulate(CudaPlatform, device_api(properties, Event=Event), modules, [(torch.version, "cuda", "13.0")])

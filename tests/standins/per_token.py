@@ -1,11 +1,11 @@
 """The contracts that several vendors took over from vLLM and FlashAttention, and that their stand-ins share."""
 
+from functools import partial
+
 import torch
 
-from standins.common import attend_varlen, check_tensor, require, rms_norm, rotate
-
-HALVES = (torch.float16, torch.bfloat16)
-FLOATS = (*HALVES, torch.float32)
+from standins.common import FLOATS, HALVES, attend_varlen, check_tensor, require, rms_norm, rotate, scale_of
+from support.emulation import vendor_call
 
 
 def rope_in_place(positions, query, key, head_size, cos, sin, is_neox):
@@ -18,16 +18,34 @@ def rope_in_place(positions, query, key, head_size, cos, sin, is_neox):
         heads.copy_(rotate(heads, cos[positions], sin[positions], interleaved=not is_neox))
 
 
-def write_slots(key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, layout="NHD"):
-    require(kv_cache_dtype == "auto", "only an unquantised cache is emulated")
+def write_slots(key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, layout="NHD", to_fp8=None):
+    """`to_fp8` converts the keys and the values, in a library that can."""
+    require(kv_cache_dtype == "auto" or (kv_cache_dtype == "fp8" and to_fp8), "unsupported type of cache")
     check_tensor("slot_mapping", slot_mapping, torch.int64, (None,), contiguous=True)
     kept = slot_mapping >= 0
-    for rows, pool in ((key, key_cache), (value, value_cache)):
-        check_tensor("the cache", pool, rows.dtype, (None,) * 4, contiguous=True)
+    stored = (key, value) if kv_cache_dtype == "auto" else to_fp8()
+    for rows, own, pool in zip((key, value), stored, (key_cache, value_cache), strict=True):
+        check_tensor("the cache", pool, own.dtype, (None,) * 4, contiguous=True)
         pool = pool.transpose(1, 2) if layout == "HND" else pool
         check_tensor("key or value", rows, FLOATS, (len(slot_mapping), *pool.shape[2:]))
         require(rows.stride(1) == rows.shape[2], "heads must be adjacent")
-        pool[slot_mapping[kept] // pool.shape[1], slot_mapping[kept] % pool.shape[1]] = rows[kept]
+        pool[slot_mapping[kept] // pool.shape[1], slot_mapping[kept] % pool.shape[1]] = own[kept]
+
+
+def slot_writer(fp8, clamps):
+    """vLLM's `reshape_and_cache_flash`. Unless it `clamps`, whatever rounds past the type's range becomes NaN."""
+
+    def convert(x, scale):
+        x, largest = x.float() / scale, torch.finfo(fp8).max
+        return x.where(clamps | ~(x.abs() > 1.03 * largest), torch.nan).clamp(-largest, largest).to(fp8)
+
+    @vendor_call
+    def reshape_and_cache_flash(key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, k_scale, v_scale):
+        scales = scale_of("k_scale", k_scale), scale_of("v_scale", v_scale)
+        to_fp8 = partial(map, convert, (key, value), scales)
+        write_slots(key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, to_fp8=to_fp8)
+
+    return reshape_and_cache_flash
 
 
 def checked_rms_norm(x, weight, eps, dtypes=FLOATS, offset=0):

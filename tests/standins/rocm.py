@@ -5,37 +5,33 @@ from functools import partial
 import torch
 
 from polyport_platforms.rocm import RocmPlatform
-from standins.common import check_tensor, require
+from standins.common import HALVES, check_tensor, from_fp8, members, require
 from standins.delta_rule import Recurrence, check_gates, check_inputs, log_decay, unit
-from standins.per_token import (
-    HALVES,
-    checked_attention,
-    checked_rms_norm,
-    lengths_of,
-    rope_in_place,
-    store,
-    write_slots,
-)
+from standins.per_token import checked_attention, checked_rms_norm, lengths_of, rope_in_place, slot_writer, store
 from support.emulation import capturing, device_api, emulate, vendor_call
 
 
-@vendor_call
-def unified_attention(
-    q, k, v, out, cu_seqlens_q, max_seqlen_q, seqused_k, max_seqlen_k, softmax_scale, causal, window_size,
-    block_table, softcap, q_descale, k_descale, v_descale, *, alibi_slopes=None, sinks=None,
-):  # fmt: skip
-    require(causal, "only causal attention is supported")
-    require(q_descale is k_descale is v_descale is None, "FP8 is not emulated")
-    require(isinstance(softcap, float), "softcap is compared with 0, so it cannot be None")
-    require(block_table is not None and k.is_contiguous(), "the cache must be paged and NHD")
-    key_lens = lengths_of("seqused_k", seqused_k, cumulative=False)
-    result = checked_attention(
-        q, k, v, cu_seqlens_q, key_lens, (max_seqlen_q, max_seqlen_k), block_table, alibi_slopes,
-        scale=softmax_scale, causal=True, window=(window_size[0], -1), softcap=softcap, sinks=sinks,
-    )  # fmt: skip
-    if alibi_slopes is not None and sinks is not None and max_seqlen_q > 1:
-        result.fill_(torch.nan)  # its bias counts from the chunk's start, so the sink weighs wrongly
-    store(out, result)
+def _unified(fp8):
+    @vendor_call
+    def unified_attention(
+        q, k, v, out, cu_seqlens_q, max_seqlen_q, seqused_k, max_seqlen_k, softmax_scale, causal, window_size,
+        block_table, softcap, q_descale, k_descale, v_descale, *, alibi_slopes=None, sinks=None,
+    ):  # fmt: skip
+        require(causal, "only causal attention is supported")
+        require(q_descale is None, "FP8 queries are not emulated")
+        require(isinstance(softcap, float), "softcap is compared with 0, so it cannot be None")
+        require(block_table is not None and k.is_contiguous(), "the cache must be paged and NHD")
+        k, v = from_fp8(k, v, k_descale, v_descale, fp8, q.dtype)
+        key_lens = lengths_of("seqused_k", seqused_k, cumulative=False)
+        result = checked_attention(
+            q, k, v, cu_seqlens_q, key_lens, (max_seqlen_q, max_seqlen_k), block_table, alibi_slopes,
+            scale=softmax_scale, causal=True, window=(window_size[0], -1), softcap=softcap, sinks=sinks,
+        )  # fmt: skip
+        if alibi_slopes is not None and sinks is not None and max_seqlen_q > 1:
+            result.fill_(torch.nan)  # its bias counts from the chunk's start, so the sink weighs wrongly
+        store(out, result)
+
+    return unified_attention
 
 
 def _varlen(architecture, composable_kernel):
@@ -68,13 +64,6 @@ def rotary_embedding_fwd(positions, query, key, head_size, cos_cache, sin_cache,
     require(not is_nope_first, "rotating the trailing channels is not emulated")
     require(cos_cache.is_contiguous() and sin_cache.is_contiguous(), "each table is read through a bare pointer")
     rope_in_place(positions, query, key, head_size, cos_cache, sin_cache, is_neox)
-
-
-@vendor_call
-def reshape_and_cache_flash(key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, k_scale, v_scale):
-    for scale in (k_scale, v_scale):
-        check_tensor("a scale", scale, torch.float32)
-    write_slots(key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype)
 
 
 @vendor_call
@@ -136,14 +125,15 @@ def chunk_gated_delta_rule_opt_vk(
 def emulate_rocm(architecture, composable_kernel=True, **api):
     name = f"emulated {architecture}"
     chip = {"name": name, "gcnArchName": f"{architecture}:sramecc+:xnack-", "multi_processor_count": 304}
-    functions = [rotary_embedding_fwd, reshape_and_cache_flash, rms_norm, rmsnorm2d_fwd_with_add, layernorm2d_fwd]
+    fp8 = torch.float8_e4m3fnuz if architecture == "gfx942" else torch.float8_e4m3fn
+    rowwise = rotary_embedding_fwd, rms_norm, rmsnorm2d_fwd_with_add, layernorm2d_fwd
     modules = {
-        "aiter": {each.__name__: each for each in (*functions, _varlen(architecture, composable_kernel))},
-        "aiter.ops.triton.gated_delta_net": {
-            each.__name__: each for each in (fused_rearrange_sigmoid_gated_delta_rule, chunk_gated_delta_rule_opt_vk)
-        },
+        "aiter": members(*rowwise, slot_writer(fp8, clamps=False), _varlen(architecture, composable_kernel)),
+        "aiter.ops.triton.gated_delta_net": members(
+            fused_rearrange_sigmoid_gated_delta_rule, chunk_gated_delta_rule_opt_vk
+        ),
         "aiter.jit.core": {"ENABLE_CK": composable_kernel},
-        "aiter.ops.triton.attention.unified_attention": {"unified_attention": unified_attention},
+        "aiter.ops.triton.attention.unified_attention": {"unified_attention": _unified(fp8)},
     }
     return emulate(RocmPlatform, device_api(chip, **api), modules, [(torch.version, "hip", "7.0")])
 

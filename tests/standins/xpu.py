@@ -6,18 +6,9 @@ from types import SimpleNamespace
 import torch
 
 from polyport_platforms.xpu import XpuPlatform
-from standins.common import check_tensor, require, rotate
+from standins.common import FLOATS, HALVES, check_tensor, from_fp8, members, require, rotate
 from standins.delta_rule import Recurrence, check_gates, check_inputs, log_decay, unit
-from standins.per_token import (
-    FLOATS,
-    HALVES,
-    checked_attention,
-    checked_rms_norm,
-    lengths_of,
-    rope_in_place,
-    store,
-    write_slots,
-)
+from standins.per_token import checked_attention, checked_rms_norm, lengths_of, rope_in_place, slot_writer, store
 from support.emulation import Graph, capturing, device_api, emulate, vendor_call
 
 
@@ -29,6 +20,7 @@ def attention_module(windows_built=True):
     def flash_attn_varlen_func(
         q, k, v, max_seqlen_q, cu_seqlens_q, max_seqlen_k, cu_seqlens_k=None, seqused_k=None, *, softmax_scale=None,
         causal=False, window_size=None, softcap=0.0, alibi_slopes=None, block_table=None, s_aux=None, is_mix_batch=True,
+        k_descale=None, v_descale=None,
     ):  # fmt: skip
         """Like the real one, it never reads `softcap` or `alibi_slopes`."""
         paged, window = block_table is not None, window_size or (-1, -1)
@@ -39,6 +31,9 @@ def attention_module(windows_built=True):
         if not windows_built and tuple(window) != (-1, -1):
             require(not capturing(), "the PyTorch fallback waits on the device")
             missing.add("the local variant was not compiled")
+        for scale in (k_descale, v_descale):
+            require(scale is None or scale.untyped_storage().nbytes() == 4, "a scale must be alone in its storage")
+        k, v = from_fp8(k, v, k_descale, v_descale, torch.float8_e4m3fn, q.dtype)
         key_lens = lengths_of("the key lengths", seqused_k if paged else cu_seqlens_k, cumulative=not paged)
         return checked_attention(
             q, k, v, cu_seqlens_q, key_lens, (max_seqlen_q, max_seqlen_k), block_table,
@@ -54,11 +49,7 @@ def rotary_embedding(positions, query, key, head_size, cos_sin_cache, is_neox):
     rope_in_place(positions, query, key, head_size, *cos_sin_cache.chunk(2, 1), is_neox)
 
 
-@vendor_call
-def reshape_and_cache_flash(key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, k_scale, v_scale):
-    check_tensor("k_scale", k_scale, torch.float32)
-    check_tensor("v_scale", v_scale, torch.float32)
-    write_slots(key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype)
+reshape_and_cache_flash = slot_writer(torch.float8_e4m3fn, clamps=True)
 
 
 @vendor_call
@@ -146,7 +137,7 @@ def emulate_xpu(oneapi="20260000", interface=None, name="emulated Arc", **api):
         "vllm_xpu_kernels.flash_attn_interface": interface or attention_module(),
     }
     attributes = [(torch.version, "xpu", oneapi)] + [
-        (torch.ops, name, SimpleNamespace(**{each.__name__: each for each in own})) for name, own in OPERATORS.items()
+        (torch.ops, name, SimpleNamespace(**members(*own))) for name, own in OPERATORS.items()
     ]
     return emulate(XpuPlatform, device_api(chip, "XPUGraph", XPUGraph=XPUGraph, **api), modules, attributes)
 

@@ -8,6 +8,7 @@ from polyport.engine.drafts import Drafter
 from polyport.kv_cache import CacheFormat
 from polyport.registry.discovery import open_platform
 from support.emulation import references_as_launches
+from support.quantised import assert_fp8_matches, with_cache_scales
 from support.tiny_models import as_prompts, random_tokens
 from support.vendor_checks import (
     NGRAM,
@@ -34,6 +35,8 @@ class ModelSuite:
     vendor = setup = None
     attention = ()
     """(backend, cache layout) pairs on which SwiftKV runs."""
+    fp8_cache = ()
+    """The backends that read an FP8 cache. Without any, the platform's defaults must find something that does."""
     delta_rule = frozenset()
     """The vendor's functions that Qwen3.5 must reach."""
     delta_dtype = "float16"
@@ -42,6 +45,8 @@ class ModelSuite:
     def pytest_generate_tests(self, metafunc):
         if "layout" in metafunc.fixturenames:
             metafunc.parametrize(("backend", "layout"), self.attention)
+        if "fp8_backend" in metafunc.fixturenames:
+            metafunc.parametrize("fp8_backend", self.fp8_cache or [None])
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -83,6 +88,11 @@ class ModelSuite:
         checkpoints.folder("qwen3.5-128")
         with emulated():
             assert_drafts_match(checkpoints, self.vendor.DEVICE, "qwen3.5-128", self.delta_dtype)
+
+    def test_fp8_weights_and_cache(self, tmp_path, emulated, fp8_backend):
+        stored = with_cache_scales(tmp_path)
+        with emulated():
+            assert_fp8_matches(stored, self.vendor.DEVICE, fp8_backend)
 
     def test_swiftkv(self, checkpoints, emulated, backend, layout):
         """Also with drafts, and with a prompt replayed where the platform and the backend can."""

@@ -6,7 +6,9 @@ import re
 import torch
 from safetensors.torch import load_file, save_file
 
-from support.tiny_models import Checkpoints
+from polyport.registry.discovery import open_platform
+from support.tiny_models import Checkpoints, as_prompts, assert_logprobs_match, random_tokens
+from support.vendor_checks import greedy, open_model
 
 FP8 = torch.float8_e4m3fn
 E4M3 = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False}
@@ -134,3 +136,23 @@ class RoundedAtLoad(_Changed):
             return (block / (largest / 448)).to(FP8).float() * (largest / 448)
         scale = (largest / 127).bfloat16().float()
         return (block / scale).round().clamp(-127, 127) * scale
+
+
+def with_cache_scales(root):
+    """A Qwen3 in FP8, whose scales for the cache are far from 1 and from each other."""
+    stored, scales = StoredInFp8(root, "fp8-block"), {"0.self_attn.k": 0.02, "0.self_attn.v": 0.3}
+    scales |= {"1.self_attn.k": 4.0, "1.self_attn.v": 0.05}
+    changes = {f"model.layers.{name}_scale": torch.tensor(scale) for name, scale in scales.items()}
+    edit_tensors(stored.folder("qwen3-128"), lambda _: changes)
+    return stored
+
+
+def assert_fp8_matches(stored, device, backend):
+    """With fresh, continued and replayed steps. The cache is in FP8 wherever the device has such a type."""
+    has_fp8 = open_platform(device).fp8_cache_dtype is not None
+    options = {"kv_cache_dtype": "fp8" if has_fp8 else "auto", "backend": backend and f"attention={backend}"}
+    with open_model(stored, "qwen3-128", device, **options, max_num_batched_tokens=24) as llm:
+        results = llm.generate(as_prompts(random_tokens(5, 1), random_tokens(30, 2)), greedy(4))
+        assert ("attention [fp8 cache]" in llm.explain()) == has_fp8
+    for result in results:
+        assert_logprobs_match(stored.reference("qwen3-128"), result, 0.4 if has_fp8 else 0.08)

@@ -25,6 +25,7 @@ from standins import ascend
 from standins.ascend import OPERATOR_NAMES, SETUPS, Operators, Runtime, emulate_chip
 from support.drafts import Scripted
 from support.model_suite import ModelSuite
+from support.quantised import RoundedAtLoad, assert_fp8_matches, with_cache_scales
 from support.routes import DELTA, bind_run, delta_routes
 from support.tiny_models import as_prompts, assert_logprobs_match, random_tokens
 from support.vendor_checks import assert_conforms, assert_llama_matches, assert_results_match, greedy, open_model
@@ -241,6 +242,25 @@ def test_a_broken_install_is_reported(caplog):
 @pytest.mark.usefixtures("broken_install")
 def test_importing_the_platform_leaves_torch_npu_alone():
     assert runpy.run_path(inspect.getfile(NpuPlatform))["NpuPlatform"].name == "npu"
+
+
+def test_chips_without_fp8_keep_such_weights_as_bytes_and_refuse_such_a_cache(tmp_path):
+    rounded = RoundedAtLoad(tmp_path, "fp8")
+    rounded.folder("qwen3-128")
+    with SETUPS["A2"]():
+        with pytest.raises(OptionError, match="no FP8 type"):
+            open_model(rounded, "qwen3-128", "npu", kv_cache_dtype="fp8")
+        with open_model(rounded, "qwen3-128", "npu", quantization="fp8") as llm:
+            results = llm.generate(as_prompts(random_tokens(9, 0)), greedy(3))
+            assert {each.data.dtype for each in llm.engine._runner._model.weights()} == {torch.uint8, torch.float16}
+    assert_results_match(rounded, "qwen3-128", results)
+
+
+def test_an_fp8_cache_on_the_a5_goes_to_torch(tmp_path, caplog):
+    stored = with_cache_scales(tmp_path)
+    with SETUPS["A5"]():
+        assert_fp8_matches(stored, "npu", None)
+    assert "cache_write" in caplog.text.partition("The slow reference runs")[2]
 
 
 class TestModels(ModelSuite):

@@ -17,7 +17,7 @@ from polyport.registry.discovery import find_backends, open_platform
 from polyport.registry.kernel import Candidate
 from polyport.registry.rules import Phase
 from standins import nvidia as nvidia_standins
-from standins.nvidia import DEVICE, SETUPS, nvidia
+from standins.nvidia import DEVICE, FP8, SETUPS, nvidia
 from support.model_suite import ModelSuite
 from support.routes import DELTA
 from support.vendor_checks import assert_conforms, assert_llama_matches
@@ -80,6 +80,8 @@ def test_engine(checkpoints, chip, backend, family, functions):
         ((12, 0), "fa3", VISION, "not on sm120"),
         ((9, 0), "fa3", replace(PAGED, sinks=True), "sinks"),
         ((9, 0), "fa3", replace(PAGED, dtype=torch.float32), "dtype"),
+        ((8, 0), "fa3", replace(PAGED, cache_dtype=FP8), "on sm9x, not on sm80"),
+        ((9, 0), "fa4", replace(PAGED, cache_dtype=FP8), "on sm10x, not on sm90"),
         ((8, 0), "fa4", PAGED, "not on sm80"),
         ((9, 0), "fa4", replace(PAGED, head_dim=72), "multiple of 16"),
         ((10, 0), "fa4", replace(VISION, head_dim=192), "up to 128"),
@@ -99,10 +101,15 @@ def test_refusals(capability, backend, op, reason):
 
 @pytest.mark.parametrize(
     ("change", "reason"),
-    [({"softcap": 5.0}, "without SOFTCAP"), ({"dtype": torch.float16}, "without FP16"), ({"head_dim": 256}, "to 192")],
+    [
+        ({"cache_dtype": FP8}, "without FP8"),
+        ({"softcap": 5.0}, "without SOFTCAP"),
+        ({"dtype": torch.float16}, "without FP16"),
+        ({"head_dim": 256}, "to 192"),
+    ],
 )
 def test_fa3_refuses_what_its_build_left_out(change, reason):
-    with nvidia((9, 0), fa3_without=("SOFTCAP", "FP16", "HDIM256")), pytest.raises(BindingError, match=reason):
+    with nvidia((9, 0), fa3_without=("FP8", "SOFTCAP", "FP16", "HDIM256")), pytest.raises(BindingError, match=reason):
         bound(replace(PAGED, **change), "attention=fa3")
 
 
@@ -160,6 +167,7 @@ def test_cudnn_never_reuses_a_graph_for_another_scale_or_other_strides():
 class TestModels(ModelSuite):
     vendor, setup = nvidia_standins, "sm90"
     attention = tuple(product(("fa3", "fa4", "flashinfer", "sdpa"), ("NHD", "HND")))
+    fp8_cache = ("fa3", "flashinfer")
     delta_rule, delta_dtype = DELTA_RULE, "bfloat16"
 
 

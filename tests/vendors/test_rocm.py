@@ -16,8 +16,10 @@ from polyport.state import StateFormat
 from standins import rocm
 from standins.rocm import DEVICE, SETUPS, emulate_rocm
 from support.model_suite import ModelSuite
+from support.quantised import edit_tensors, with_cache_scales
 from support.routes import DELTA, DENSE, PAGED, SLOPES, assert_every_kernel_conforms, bind_run, delta_routes, options_of
-from support.vendor_checks import assert_llama_matches
+from support.tiny_models import as_prompts
+from support.vendor_checks import assert_llama_matches, greedy, open_model
 
 DECODER = {"unified_attention", "rotary_embedding_fwd", "reshape_and_cache_flash", "rms_norm", "rmsnorm2d_fwd_with_add"}
 DELTA_RULE = {"fused_rearrange_sigmoid_gated_delta_rule", "chunk_gated_delta_rule_opt_vk"}
@@ -30,6 +32,17 @@ def test_cases(chip, dtype):
     assert set(device.calls) == DECODER | DELTA_RULE | {"flash_attn_varlen_func", "layernorm2d_fwd"}
     assert options_of(specs, PagedAttention) == {"window", "softcap", "sinks", "alibi_slopes"}
     assert options_of(specs, Attention) >= {"window", "softcap", "alibi_slopes", "bidirectional"}
+
+
+def test_gfx942_doubles_the_caches_scales_and_clamps_what_overflows(tmp_path):
+    """Its type reaches 240, where the checkpoint's reached 448."""
+    stored = with_cache_scales(tmp_path)
+    edit_tensors(stored.folder("qwen3-128"), lambda _: {"model.layers.1.self_attn.k_scale": torch.tensor(2.0**-12)})
+    with SETUPS["gfx942"](), open_model(stored, "qwen3-128", DEVICE, backend="aiter", kv_cache_dtype="fp8") as llm:
+        llm.generate(as_prompts([1, 2, 3]), greedy(1))
+        cache = llm.engine._runner._model.caches()[1]
+        assert (cache.keys.dtype, cache.host_scales[0]) == (torch.float8_e4m3fnuz, 2.0**-11)
+        assert cache.keys.float().abs().max() == 240
 
 
 def test_engine(checkpoints):
@@ -115,7 +128,7 @@ def test_a_broken_device_is_reported():
 
 class TestModels(ModelSuite):
     vendor, setup = rocm, "gfx942"
-    attention = (("aiter", "NHD"),)
+    attention, fp8_cache = (("aiter", "NHD"),), ("aiter",)
     delta_rule = DELTA_RULE
 
 

@@ -98,7 +98,7 @@ def test_only_a_discrete_intel_card_counts_as_hardware(tmp_path, monkeypatch, ad
 
 class TestModels(ModelSuite):
     vendor, setup = xpu_standins, "Intel GPU"
-    attention = (("xpu", "NHD"),)
+    attention, fp8_cache = (("xpu", "NHD"),), ("xpu",)
     delta_rule = frozenset({"gated_delta_rule_non_spec"})
 
 

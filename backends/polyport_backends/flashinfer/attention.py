@@ -19,7 +19,7 @@ from polyport_backends.nvidia import capability
 from polyport_backends.varlen import starts_of
 
 _SCORING = ("causal", "window", "softcap")
-_PAGED_CLAIMS = (Claim(PagedAttention, *_SCORING, "layout", "page_size"),)
+_PAGED_CLAIMS = (Claim(PagedAttention, *_SCORING, "layout", "page_size", "cache_dtype"),)
 _WRAPPERS = 4
 """Taken in turn by steps that are not replayed. A step with more plans than this plans again in each layer."""
 _RECORDED_SCHEDULE_BYTES = 2**20
@@ -75,8 +75,7 @@ class _Wrapped(FlashInferKernel):
     def new_wrapper(self, workspace: Tensor, recorded: Batch | None) -> Any:
         raise NotImplementedError
 
-    def keys(self, step: Step, k: Tensor, v: Tensor) -> tuple[Any, ...]:
-        """The arguments of the wrapper's `run` that follow the queries."""
+    def attend(self, wrapper: Any, step: Step, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
         raise NotImplementedError
 
     def plan(self, batch: Batch) -> Plan:
@@ -94,7 +93,7 @@ class _Wrapped(FlashInferKernel):
         if plan.holder.indices is not plan.indices:
             self._schedule(plan)
         out = q.new_empty(q.shape)  # its own would be zeroed first
-        plan.holder.wrapper.run(q, *self.keys(steps[0], k, v), out=out)
+        self.attend(plan.holder.wrapper, steps[0], q, k, v, out)
         return (out.flatten(1),)
 
     def _recording_holder(self, batch: Batch) -> Holder:
@@ -138,7 +137,9 @@ class PromptAttention(_Wrapped):
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
         super().__init__(ops, platform)
-        self.settings["page_size"] = self.op.page_size
+        self.settings |= {"page_size": self.op.page_size, "kv_data_type": self.op.cache_dtype}
+        if self.op.cache_dtype:  # `fa3` would want the queries in FP8 too
+            self.family = "fa2"
 
     def indices(self, batch: Batch) -> Tensors:
         size, table, contexts = self.op.page_size, batch.page_table, batch.host_context_lens
@@ -162,8 +163,10 @@ class PromptAttention(_Wrapped):
             }
         return BatchPrefillWithPagedKVCacheWrapper(workspace, use_cuda_graph=bool(fixed), backend=self.family, **fixed)
 
-    def keys(self, step: Step, k: Tensor, v: Tensor) -> tuple[Any, ...]:
-        return ((step.cache.keys, step.cache.values),)
+    def attend(self, wrapper: Any, step: Step, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
+        cache = step.cache
+        k_scale, v_scale = cache.host_scales if cache.stored_dtype else (None, None)
+        wrapper.run(q, (cache.keys, cache.values), k_scale=k_scale, v_scale=v_scale, out=out)
 
 
 class DecodeAttention(PromptAttention):
@@ -193,8 +196,8 @@ class DenseAttention(_Wrapped):
         fixed = {name: torch.empty_like(recorded.query_starts) for name in names} if recorded else {}
         return BatchPrefillWithRaggedKVCacheWrapper(workspace, use_cuda_graph=bool(fixed), backend=self.family, **fixed)
 
-    def keys(self, step: Step, k: Tensor, v: Tensor) -> tuple[Any, ...]:
-        return k, v
+    def attend(self, wrapper: Any, step: Step, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
+        wrapper.run(q, k, v, out=out)
 
 
 class FreshAttention(DenseAttention):
