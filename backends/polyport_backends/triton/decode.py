@@ -1,7 +1,7 @@
 """Split-KV attention for decoding, with head norm, rope and the cache write fused in, and for verifying drafts.
 
 Contexts are cut into pieces of about equal length, so that ragged batches and single long sequences both fill the
-chip. Whichever piece of a head finishes last merges them all, which saves a launch.
+chip. A second kernel merges them.
 A few tokens of a verifying sequence share a tile, and so its loads. Each such run then counts as a sequence here.
 """
 
@@ -30,7 +30,7 @@ from polyport_backends.triton.heads import (
     store_heads,
 )
 from polyport_backends.triton.launch import await_inputs, ceil_div, let_next_start, power_of_two, weight_of
-from polyport_backends.triton.pieces import Cutting, cut, merge, read_piece, store_part
+from polyport_backends.triton.pieces import Cutting, cut, members, merge, read_piece, store_part
 from polyport_backends.triton.prefixes import PrefixPlan, SharedPrefixAttention
 from polyport_backends.triton.ragged import find_tile, tile_count
 from polyport_backends.triton.rotary import (
@@ -53,7 +53,6 @@ class Tiling:
     tokens: int
     queries: int
     """The tokens times the group of query heads, padded to a power of two."""
-    merged_at_once: int
     warps: int
     stages: int
     holds_back: bool
@@ -93,34 +92,21 @@ def _absorb_tile(
     return absorb(state[0], state[1], state[2], tl.where(visible, scores, -float("inf")), widen(v, q.dtype))
 
 
-@triton.jit
-def _members(tokens: tl.tensor, kv_head: tl.tensor, H: tl.constexpr, T: tl.constexpr) -> tl.tuple:
-    """For each query of a tile: its token and head, its place among a piece's results, and whether it is real."""
-    index = tl.arange(0, T.queries)
-    members = tl.minimum(index, tokens * H.group - 1)
-    place = kv_head * (T.tokens * H.group) + members
-    if T.tokens > 1:
-        token, head = members // H.group, kv_head * H.group + members % H.group
-    else:
-        token, head = 0, place
-    return token, head, place, index < tokens * H.group
-
-
 @triton.jit(do_not_specialize=["table_width", "runs"], do_not_specialize_on_alignment=["PAGES", "SLOTS"])
 def _attend(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, OUT: tl.tensor, KEYS: tl.tensor, VALUES: tl.tensor, SCALES: tl.tensor,
     Q_GAIN: tl.tensor, K_GAIN: tl.tensor, SLOPES: tl.tensor, SINKS: tl.tensor, PARTS: tl.tensor, LOG_TOTALS: tl.tensor,
     PAGES: tl.tensor, table_width: tl.tensor, SLOTS: tl.tensor, ANGLES: tl.tensor, PIECES: tl.tensor,
-    ARRIVALS: tl.tensor, RUNS: tl.tensor, runs: tl.tensor,
+    RUNS: tl.tensor, runs: tl.tensor, BESIDE: tl.constexpr,
     STRIDES: tl.constexpr, H: tl.constexpr, R: tl.constexpr, S: tl.constexpr, T: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """With `SLOTS`, the newest token is not yet in the cache: the last piece takes it from `K` and `V`.
 
-    Without `ARRIVALS`, it runs beside the kernel for shared prefixes, and a later kernel merges the pieces of both.
+    If it runs `BESIDE` the kernel for shared prefixes, that one has already waited for the inputs.
     """
     let_next_start(EARLY and not T.holds_back)
     piece, kv_head = tl.program_id(0) // H.kv_heads, tl.program_id(0) % H.kv_heads
-    run, start, stop, context, first_piece, count = read_piece(PIECES, piece)
+    run, start, stop, context, count = read_piece(PIECES, piece)
     if count == 0:
         if tl.program_id(0) == tl.num_programs(0) - 1:  # always unused; it makes this kernel end after the one before
             await_inputs(EARLY)
@@ -132,7 +118,7 @@ def _attend(
     if SLOTS is not None:
         stop = tl.minimum(stop, context - 1)
         slot = tl.load(SLOTS + row)
-    elif ARRIVALS is not None:
+    elif not BESIDE:
         await_inputs(EARLY)
     PAGES += sequence * table_width
     key_at = start + tl.arange(0, T.keys)
@@ -143,7 +129,7 @@ def _attend(
 
     let_next_start(EARLY and T.holds_back)
     # All loads come before any use, so that they wait together.
-    token, heads, place, real = _members(tokens, kv_head, H, T)
+    token, heads, real = members(tokens, kv_head, H, T.queries)
     query_at = context - 1 if RUNS is None else (context - tokens + token)[:, None]
     q_pairs = load_pairs(Q + (row + token) * STRIDES.q_row + heads * STRIDES.q_head, real, H, R)
     if SLOTS is not None:
@@ -172,21 +158,12 @@ def _attend(
         if is_last:
             peak, total, sums = absorb_sinks(peak, total, sums, SINKS, heads)
 
-    OUT += row * (H.heads * H.dim)
     total = tl.maximum(total, 1e-30)  # an early token may see no key of this piece
-    result, stride = of_values(sums, total, SCALES), T.tokens * H.heads
-    if ARRIVALS is None:
-        store_part(PARTS, LOG_TOTALS, piece * stride + place, real, (peak, total, result), H)
-    elif count == 1:
-        store_heads(OUT + (token * H.heads + heads) * H.dim, result, real, H)
+    result, place = of_values(sums, total, SCALES), token * H.heads + heads
+    if BESIDE or count > 1:
+        store_part(PARTS, LOG_TOTALS, piece * (T.tokens * H.heads) + place, real, (peak, total, result), H)
     else:
-        store_part(PARTS, LOG_TOTALS, piece * stride + place, real, (peak, total, result), H)
-        tl.debug_barrier()  # every thread's stores come before the one thread's atomic
-        arrivals = ARRIVALS + run * H.kv_heads + kv_head
-        if tl.atomic_add(arrivals, 1, sem="acq_rel") == count - 1:
-            tl.store(arrivals, 0)
-            firsts, outputs = first_piece * stride + place, OUT + (token * H.heads + heads) * H.dim
-            merge(PARTS, LOG_TOTALS, outputs, real, (firsts, stride, count), (firsts, 0, 0), H, T.merged_at_once)
+        store_heads(OUT + (row * H.heads + place) * H.dim, result, real, H)
 
 
 class Plan(NamedTuple):
@@ -194,8 +171,10 @@ class Plan(NamedTuple):
     programs: int
     results: Tensors
     arguments: tuple[Tensor | int | None, ...]
-    prefixes: PrefixPlan | None = None
-    preparation: Any = None
+    spans: Tensor
+    runs: Tensor | None
+    prefixes: PrefixPlan | None
+    preparation: Any
 
 
 class DecodeAttention(RotatingKernel):
@@ -221,7 +200,7 @@ class DecodeAttention(RotatingKernel):
         if self.tokens > 1:
             keys, warps, stages, depth = 64, 4, 3, 2
         elif is_few:
-            keys, warps, stages, depth = (256, 8, 2, 2) if head_bytes <= 128 else (64, 4, 2, 2)
+            keys, warps, stages, depth = (128, 4, 3, 2) if head_bytes <= 128 else (64, 4, 2, 2)
         elif (shares or (load > 7.5 and self._prepare)) and head_bytes <= 256 and group <= 16:
             keys, warps, stages, depth = min(4096 // stored_bytes, 8192 // head_bytes, 64), 1, 3, 4
         elif shares or load > 4 or not self._prepare:  # beside prompt rows: one variant, which the probe compiled
@@ -230,8 +209,7 @@ class DecodeAttention(RotatingKernel):
             keys, warps, stages, depth = 128, 4, 3, 2
         while keys > 16 and 6 * keys * head_bytes > platform.local_memory:
             keys //= 2
-        merged_at_once = max(1024 * min(warps, 4) * min(self.tokens, 2) // (group * heads.tile_dim), 1)
-        return Tiling(keys, self.tokens, group, merged_at_once, warps, stages, holds_back=is_few), depth
+        return Tiling(keys, self.tokens, group, warps, stages, holds_back=is_few), depth
 
     def plan(self, batch: Batch) -> Plan:
         heads, table, contexts = self.heads, batch.page_table, batch.context_lens
@@ -244,15 +222,14 @@ class DecodeAttention(RotatingKernel):
             contexts = runs[0]
         cutting, most = Cutting(tiling.keys, self.scoring.left + self.tokens - 1), len(contexts) + spare
         prefixes = self.prefixes.plan_after(batch, most) if shares else None
-        pieces = cut(contexts, spare, cutting, *(prefixes[:2] if prefixes else ()))
+        pieces, spans = cut(contexts, spare, cutting, prefixes.skips if prefixes else None)
         parts = most + (prefixes.parts if prefixes else 0), self.tokens * heads.heads
         results = tuple(pieces.new_empty(size, dtype=torch.float32) for size in ((*parts, heads.tile_dim), parts))
         slots, angles = batch.slots if self.ops[2] else None, self.angles(batch)
-        # Last: this ordinary launch ensures that the pieces and angles are complete before anything reads them early.
-        arrivals = pieces.new_zeros((len(contexts), heads.kv_heads))
-        fused = (None, None, pieces, None) if prefixes else (slots, angles, pieces, arrivals)
-        arguments = (table, table.stride(0), *fused, runs, len(contexts))
-        return Plan(tiling, most * heads.kv_heads, results, arguments, prefixes, (batch.slots, angles))
+        pieces.new_zeros(1)  # an ordinary launch, after which the pieces and angles are complete and may be read early
+        fused = (None, None) if prefixes else (slots, angles)
+        arguments = (table, table.stride(0), *fused, pieces, runs, len(contexts), bool(prefixes))
+        return Plan(tiling, most * heads.kv_heads, results, arguments, spans, runs, prefixes, (batch.slots, angles))
 
     def run(self, plan: Plan, steps: Steps, *tensors: Tensor) -> Tensors:
         norm, attention, q, rotation = self.ops[0] and steps[0], steps[-1], tensors[0], self.rotation
@@ -268,8 +245,8 @@ class DecodeAttention(RotatingKernel):
             Strides.of(*tensors), self.heads, rotation, self.scoring, plan.tiling,
             num_warps=plan.tiling.warps, num_stages=plan.tiling.stages, **self.launch,
         )  # fmt: skip
-        if plan.prefixes:
-            self.prefixes.join(plan.prefixes, plan.results, out)
+        shared = plan.prefixes.merging if plan.prefixes else None
+        merge(plan.results, out, plan.spans, plan.runs, shared, self.heads, plan.tiling, self.launch)
         return (out,)
 
 

@@ -1,13 +1,16 @@
 """Cutting contexts into pieces of about equal length, and merging the pieces' attention by their log-sum-exp."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from polyport_backends.triton.heads import store_heads
-from polyport_backends.triton.softmax import LOWEST, reweigh
+from polyport.ops import Tensors
+from polyport_backends.triton.heads import Heads, store_heads
+from polyport_backends.triton.launch import await_inputs, let_next_start
+from polyport_backends.triton.softmax import empty_state, reweigh
 
 _FIELDS = tl.constexpr(8)
 
@@ -53,33 +56,29 @@ def _cut(
         tl.store(record + 1, starts, owner)
         tl.store(record + 2, tl.minimum(starts + length, contexts), owner)
         tl.store(record + 3, contexts, owner)
-        tl.store(record + 4, firsts, owner)
-        tl.store(record + 5, counts, owner)
-        if SPANS is not None:
-            noted = first + lanes < tl.where(piece == 0, sequences, 0)
-            tl.store(SPANS + 2 * (first + lanes), firsts, noted)
-            tl.store(SPANS + 2 * (first + lanes) + 1, counts, noted)
+        tl.store(record + 4, counts, owner)
+        noted = first + lanes < tl.where(piece == 0, sequences, 0)
+        tl.store(SPANS + 2 * (first + lanes), firsts, noted)
+        tl.store(SPANS + 2 * (first + lanes) + 1, counts, noted)
         earlier += tl.sum(counts)
-    tl.store(PIECES + piece * _FIELDS + 5, 0, piece >= earlier)
+    tl.store(PIECES + piece * _FIELDS + 4, 0, piece >= earlier)
 
 
-def cut(
-    contexts: Tensor, spare: int, cutting: Cutting, skips: Tensor | None = None, spans: Tensor | None = None
-) -> Tensor:
-    """A record for each piece, of which there are at most `spare` more than contexts. The unused ones come last.
+def cut(contexts: Tensor, spare: int, cutting: Cutting, skips: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """A record for each piece, and each context's first piece and count of pieces. `skips` are keys to leave out.
 
-    `skips` are leading keys to leave out, and `spans` takes each context's first piece and count of pieces.
+    There are `spare` more records than contexts. The unused ones come last, and there is always one.
     """
-    pieces = contexts.new_empty((len(contexts) + spare, _FIELDS.value))
+    pieces, spans = contexts.new_empty((len(contexts) + spare, _FIELDS.value)), contexts.new_empty((len(contexts), 2))
     _cut[(len(pieces),)](contexts, skips, pieces, spans, len(contexts), spare, cutting)
-    return pieces
+    return pieces, spans
 
 
 @triton.jit
 def read_piece(PIECES: tl.tensor, piece: tl.tensor) -> tl.tuple:
-    """Its sequence, start and stop; and that sequence's context, first piece and count of pieces, or 0 if unused."""
+    """Its sequence, start and stop; and that sequence's context and count of pieces, or 0 if unused."""
     at = PIECES + piece * _FIELDS
-    return tl.load(at).to(tl.int64), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4), tl.load(at + 5)
+    return tl.load(at).to(tl.int64), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4)
 
 
 @triton.jit
@@ -92,24 +91,62 @@ def store_part(
 
 
 @triton.jit
-def merge(
-    PARTS: tl.tensor, LOG_TOTALS: tl.tensor, OUT: tl.tensor, real: tl.tensor, series: tl.tuple, other: tl.tuple,
-    H: tl.constexpr, AT_ONCE: tl.constexpr,
+def members(tokens: tl.tensor, kv_head: tl.tensor, H: tl.constexpr, QUERIES: tl.constexpr) -> tl.tuple:
+    """For each query of a tile: its token, its head, and whether it is real."""
+    index = tl.arange(0, QUERIES)
+    clamped = tl.minimum(index, tokens * H.group - 1)
+    return clamped // H.group, kv_head * H.group + clamped % H.group, index < tokens * H.group
+
+
+@triton.jit(do_not_specialize=["runs", "first_shared"])
+def _merge(
+    PARTS: tl.tensor, LOG_TOTALS: tl.tensor, OUT: tl.tensor, SPANS: tl.tensor, RUNS: tl.tensor, runs: tl.tensor,
+    TEAM_SPANS: tl.tensor, PLACES: tl.tensor, first_shared: tl.tensor, TEAM: tl.constexpr,
+    H: tl.constexpr, T: tl.constexpr, AT_ONCE: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`OUT` has a pointer for each query. Each of the two series of parts is (each query's first, stride, count)."""
-    peak, total = tl.full(real.shape, LOWEST, tl.float32), tl.full(real.shape, 0, tl.float32)
-    sums, count = tl.full((real.shape[0], H.tile_dim), 0, tl.float32), series[2] + other[2]
+    """A run's own parts, and then those of its shared prefix."""
+    let_next_start(EARLY)
+    run, stride = tl.program_id(0) // H.kv_heads, T.tokens * H.heads
+    first, count, row, tokens = tl.load(SPANS + 2 * run), tl.load(SPANS + 2 * run + 1), run, 1
+    if RUNS is not None:
+        row, tokens = tl.load(RUNS + 2 * runs + run), tl.load(RUNS + 3 * runs + run)
+    if PLACES is not None:
+        TEAM_SPANS += 2 * tl.load(PLACES + runs + run)
+        first_shared += tl.load(TEAM_SPANS) * TEAM + tl.load(PLACES + 2 * runs + run)
+        own, count = count, count + tl.where(tl.load(PLACES + run) > 0, tl.load(TEAM_SPANS + 1), 0)
+    elif count <= 1:  # that piece has stored the result
+        if tl.program_id(0) == 0:
+            await_inputs(EARLY)  # so that this kernel ends after the one before
+        return
+    token, heads, real = members(tokens, tl.program_id(0) % H.kv_heads, H, T.queries)
+    place = token * H.heads + heads
+    peak, total, sums = empty_state(T.queries, H)
+    await_inputs(EARLY)
     for start in range(0, count, AT_ONCE):
-        parts = start + tl.arange(0, AT_ONCE)[None, :]
-        index = tl.minimum(parts, count - 1)
-        at = tl.where(
-            index < series[2],
-            series[0][:, None] + index * series[1],
-            other[0][:, None] + (index - series[2]) * other[1],
+        index = start + tl.arange(0, AT_ONCE)[None, :]
+        parts = (
+            first + index
+            if PLACES is None
+            else tl.where(index < own, first + index, first_shared + (index - own) * TEAM)
         )
-        # Past this processor's own cache, which other processors' stores do not update.
-        scores = tl.load(LOG_TOTALS + at, cache_modifier=".cg")
-        results = tl.load(PARTS + at[:, :, None] * H.tile_dim + tl.arange(0, H.tile_dim), cache_modifier=".cg")
-        peak, total, sums, weights = reweigh(peak, total, sums, tl.where(parts < count, scores, -float("inf")))
+        at = parts * stride + place[:, None]
+        scores = tl.load(LOG_TOTALS + at, index < count, -float("inf"))
+        results = tl.load(
+            PARTS + at[:, :, None] * H.tile_dim + tl.arange(0, H.tile_dim), (index < count)[:, :, None], 0.0
+        )
+        peak, total, sums, weights = reweigh(peak, total, sums, scores)
         sums += tl.sum(weights[:, :, None] * results, 1)
-    store_heads(OUT, sums / tl.maximum(total, 1e-30)[:, None], real, H)
+    store_heads(OUT + (row.to(tl.int64) * H.heads + place) * H.dim, sums / tl.maximum(total, 1e-30)[:, None], real, H)
+
+
+def merge(
+    results: Tensors, out: Tensor, spans: Tensor, runs: Tensor | None, shared: tuple[Any, ...] | None,
+    heads: Heads, tiling: Any, launch: dict[str, Any],
+) -> None:  # fmt: skip
+    """A kernel of its own is quicker than leaving it to the last piece, whose fence waits for all loads in flight."""
+    warps = 4 if tiling.warps > 1 else 2
+    at_once = max(1024 * warps * min(tiling.tokens, 2) // (tiling.queries * heads.tile_dim), 1)
+    _merge[(len(spans) * heads.kv_heads,)](
+        *results, out, spans, runs, len(spans), *(shared or (None,) * 4), heads, tiling, at_once,
+        num_warps=warps, num_stages=1, **launch,
+    )  # fmt: skip

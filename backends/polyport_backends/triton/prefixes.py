@@ -16,7 +16,7 @@ from polyport.platform import Platform
 from polyport.registry.kernel import Ops
 from polyport_backends.triton.heads import Heads, Strides, cache_arguments, for_keys, load_heads, of_values
 from polyport_backends.triton.launch import TritonKernel, await_inputs, let_next_start, power_of_two
-from polyport_backends.triton.pieces import Cutting, cut, merge, read_piece, store_part
+from polyport_backends.triton.pieces import Cutting, cut, read_piece, store_part
 from polyport_backends.triton.prefill import flash_tiling, sweep
 from polyport_backends.triton.ragged import find_tile, tile_count
 from polyport_backends.triton.softmax import Scoring, empty_state
@@ -58,9 +58,8 @@ def _attend_prefixes(
     let_next_start(EARLY)  # only now, so that the next kernel need not wait
     piece, kv_head, pairs = tl.program_id(0) // H.kv_heads, tl.program_id(0) % H.kv_heads, tl.arange(0, T.queries)
     places, heads, within = pairs // H.group, kv_head * H.group + pairs % H.group, kv_head * H.head_stride
-    # The last record is always unused, since each team's keys end on a tile's edge.
     stride = tl.num_programs(0) // H.kv_heads
-    team, start, stop, _context, _first, count = read_piece(PIECES, piece)
+    team, start, stop, _context, count = read_piece(PIECES, piece)
     while count > 0:
         members, real = MEMBERS + tl.load(TEAMS + teams + team), places < tl.load(TEAMS + 2 * teams + team)
         rows = tl.load(members + places, real, 0).to(tl.int64)
@@ -72,36 +71,16 @@ def _attend_prefixes(
         at = (first_part + piece * (T.queries // H.group) + places) * H.heads + heads
         store_part(PARTS, LOG_TOTALS, at, real, (peak, total, of_values(sums, total, SCALES)), H)
         piece = tl.minimum(piece + stride, teams + stride - 1)
-        team, start, stop, _context, _first, count = read_piece(PIECES, piece)
-
-
-@triton.jit(do_not_specialize=["sequences", "first_part"])
-def _join(
-    PARTS: tl.tensor, LOG_TOTALS: tl.tensor, OUT: tl.tensor, OWN_SPANS: tl.tensor, SPANS: tl.tensor, PLACES: tl.tensor,
-    sequences: tl.tensor, first_part: tl.tensor, SIZE: tl.constexpr, GROUP: tl.constexpr, H: tl.constexpr,
-    EARLY: tl.constexpr,
-) -> None:  # fmt: skip
-    let_next_start(EARLY)
-    sequence, members = tl.program_id(0) // H.kv_heads, tl.arange(0, GROUP)
-    heads = tl.program_id(0) % H.kv_heads * H.group + tl.minimum(members, H.group - 1)
-    own = tl.load(OWN_SPANS + 2 * sequence) * H.heads + heads, H.heads, tl.load(OWN_SPANS + 2 * sequence + 1)
-    SPANS += 2 * tl.load(PLACES + sequences + sequence)
-    first = first_part + tl.load(SPANS) * SIZE + tl.load(PLACES + 2 * sequences + sequence)
-    shared = first * H.heads + heads, SIZE * H.heads, tl.where(tl.load(PLACES + sequence) > 0, tl.load(SPANS + 1), 0)
-    await_inputs(EARLY)
-    OUT += (sequence * H.heads + heads) * H.dim
-    merge(PARTS, LOG_TOTALS, OUT, members < H.group, own, shared, H, 8 if GROUP * H.tile_dim <= 512 else 2)
+        team, start, stop, _context, count = read_piece(PIECES, piece)
 
 
 class PrefixPlan(NamedTuple):
     skips: Tensor
     """Each sequence's shared keys."""
-    own_spans: Tensor
-    """For the cutting of the rest to fill in."""
     parts: int
     """How many must follow those of the sequences' own pieces."""
     attending: tuple[Any, ...]
-    joining: tuple[Any, ...]
+    merging: tuple[Any, ...]
 
 
 class SharedPrefixAttention(TritonKernel):
@@ -122,11 +101,10 @@ class SharedPrefixAttention(TritonKernel):
         count, table = tile_count(sequences, sequences // 2, size), batch.page_table
         teams, places = contexts.new_empty((3, count)), contexts.new_zeros((3, sequences))
         _list_teams[(count,)](*batch.shared, teams, places, sequences, size, power_of_two(size))
-        spans, own_spans = contexts.new_empty((count, 2)), contexts.new_empty((sequences, 2))
-        pieces = cut(teams[0], self.spare, Cutting(self.tiling.keys, self.scoring.left), spans=spans)
+        pieces, spans = cut(teams[0], self.spare, Cutting(self.tiling.keys, self.scoring.left))
         attending = table, table.stride(0), contexts, batch.shared.members, teams, count, pieces, first_part
-        joining = own_spans, spans, places, sequences, first_part, size
-        return PrefixPlan(places[0], own_spans, len(pieces) * size, attending, joining)
+        merging = spans, places, first_part, size
+        return PrefixPlan(places[0], len(pieces) * size, attending, merging)
 
     def attend(self, plan: PrefixPlan, step: Step, results: Tensors, *tensors: Tensor) -> None:
         _attend_prefixes[(self.spare * self.heads.kv_heads,)](
@@ -134,9 +112,3 @@ class SharedPrefixAttention(TritonKernel):
             Strides.of(*tensors), self.heads, self.scoring, self.tiling,
             num_warps=self.tiling.warps, num_stages=self.tiling.stages, **self.launch,
         )  # fmt: skip
-
-    def join(self, plan: PrefixPlan, results: Tensors, out: Tensor) -> None:
-        heads = self.heads
-        _join[(len(out) * heads.kv_heads,)](
-            *results, out, *plan.joining, power_of_two(heads.group), heads, num_warps=2, **self.launch
-        )

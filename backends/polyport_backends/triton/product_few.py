@@ -103,8 +103,8 @@ class FewRowsProduct(FusedProduct):
     @classmethod
     def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
         yield from super().objections(ops, platform)
-        if ops[1].quantization or ops[1].in_features * ops[1].out_features > 2**18 * platform.parallelism:
-            yield "a pipeline reads a large or 8-bit weight faster"
+        if ops[1].quantization or ops[1].in_features * ops[1].out_features > 2**16 * platform.parallelism:
+            yield "a pipeline is faster for 8-bit weights, and for any that outgrow the chip's registers"
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
         super().__init__(ops, platform)

@@ -74,7 +74,7 @@ class SkinnyProduct(FusedProduct):
 
     def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
         x = tensors[-1]
-        rows = power_of_two(x.shape[0], 16)
+        rows = power_of_two(x.shape[0], 8)
         product = self.product(rows)
         *operands, y = self.operands(steps, tensors, product.width)
         _skinny_product[(product.programs,)](

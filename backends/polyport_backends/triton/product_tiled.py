@@ -53,7 +53,8 @@ def _tiled_product(
         band = tile // (_BAND * across) * _BAND
         within = tile - band * across
         tall = tl.minimum(down - band, _BAND)
-        first_row, first_column = (band + within % tall) * height, within // tall * width
+        first_own, first_column = (band + within % tall) * height, within // tall * width
+        first_row = tl.minimum(first_own, tl.maximum(count - height, 0))  # rows past the end are slow to fill in
         own = _tile_rows(first_column, P)
         y = tl.full((height, P.tile_rows), 0, tl.float32)
         for start in range(0, P.depth, P.tile_depth):
@@ -80,7 +81,7 @@ def _tiled_product(
         else:
             out = y
         at = rows.to(tl.int64)[:, None] * P.width + columns[None, :]
-        inside = (rows < count)[:, None] & (columns < P.width)[None, :]
+        inside = ((rows >= first_own) & (rows < count))[:, None] & (columns < P.width)[None, :]
         out = out.to(Y.dtype.element_ty)
         tl.store(Y + at, out if RESIDUAL is None else out + tl.load(RESIDUAL + at, inside), inside)
 

@@ -45,9 +45,7 @@ def few_rows_tiling(linear: Linear, platform: Platform) -> Tiling:
         return Tiling(8, 128)
     if tiles < 0.9:
         return Tiling(8, min(depth, 4096), warps=min(depth // 32, 8))
-    if depth <= 1024 or tiles > 4:
-        return Tiling(16, min(depth, 1024))
-    return Tiling(16, 2048, warps=8)
+    return Tiling(16, depth) if depth <= 1024 else Tiling(16, 2048, warps=8)
 
 
 def skinny_tiling(linear: Linear, rows: int, platform: Platform) -> Tiling:
