@@ -14,7 +14,7 @@ class Check(NamedTuple):
 
 
 def is_integer(value: Any) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
+    return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
 
 
 def integer(low: int, high: int = 2**63 - 1) -> Check:
@@ -47,8 +47,9 @@ def option(default: Any, check: Check, help: str | None = None) -> Any:
 
 def check_fields(instance: Any, error: type[PolyportError]) -> None:
     for declared in fields(instance):
-        value, check = getattr(instance, declared.name), declared.metadata["check"]
-        if not (value is None and declared.default is None) and not check.accepts(value):
+        if (value := getattr(instance, declared.name)) is declared.default:
+            continue
+        if not (check := declared.metadata["check"]).accepts(value):
             raise error(f"{declared.name} must be {check.expectation}, not {value!r:.80}")
         if is_integer(value):  # NumPy's integers overflow where Python's do not
             object.__setattr__(instance, declared.name, int(value))

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
+import msgspec
 import numpy as np
 from PIL import Image
 
@@ -37,6 +38,10 @@ class PromptReader:
         self._images = images
         self._shows = lru_cache(maxsize=16)(self._template_shows)
         self._tokenizer, self._vocabulary, self._max_len = tokenizer, vocabulary, max_len
+        ids = list[Annotated[int, msgspec.Meta(ge=0, lt=vocabulary)]]
+        self._in_range: Any = msgspec.defstruct(
+            "Ids", [("ids", ids)], array_like=True
+        )  # a struct is analysed only once
 
     @property
     def tokenizer(self) -> Any:
@@ -147,6 +152,8 @@ class PromptReader:
                 f"the prompt is too long: its {len(ids)} tokens leave no room for an answer, "
                 f"since max_model_len is {self._max_len}"
             )
+        with suppress(msgspec.ValidationError):  # ten times as fast, but it takes only Python's own integers
+            return msgspec.convert([ids], self._in_range).ids
         self.check_token_ids(ids, "the prompt")
         return list(map(int, ids))
 
