@@ -168,6 +168,24 @@ def test_no_page_or_state_is_leaked_or_booked_twice(
     assert not scheduler.states or scheduler.states.pool.available == capacity.states
 
 
+@pytest.mark.parametrize("draft_head", [False, True])
+@pytest.mark.parametrize("was_preempted", [False, True])
+@pytest.mark.parametrize("differs_at", [5, 35, 36, 37, 68, 99])
+def test_borrowed_keys_are_the_sequences_own(differs_at, was_preempted, draft_head):
+    def keys(with_kin):
+        capacity = Capacity(200, 4, 512, 200, page_size=4, drafts=1, drafts_in_cache=draft_head)
+        scheduler, sequence = Scheduler(capacity, True), Sequence([1] * 100, 200, reusable=200)
+        sequence.tokens[differs_at] = 2
+        if was_preempted:
+            scheduler._key(sequence, 0), scheduler._key(sequence, 1)
+        for each in [Sequence([1] * 100, 200, reusable=200) for _ in range(2 * with_kin)] + [sequence]:
+            scheduler.add(each)
+        scheduler.schedule()
+        return sequence.page_keys
+
+    assert keys(with_kin=True) == keys(with_kin=False)
+
+
 def test_the_audit_notices_a_leak_and_a_double_booking():
     pool = PagePool(4)
     pages = pool.acquire(2)

@@ -25,21 +25,22 @@ class PageTables:
         self._table = both[:0]
 
     def update(self, schedule: Schedule[Answer]) -> None:
-        places, pages, width = list[int](), list[int](), self._width
-        for answer, index in schedule.grown:
-            seat, page = answer.seat, answer.pages[index]
-            self.host[seat, index], self._counts[seat] = page, index + 1
-            places += seat * width + index, self._rows.get(seat, seat) * width + index
-            pages += page, page
+        changes, width = list[np.ndarray](), self._width
+        if schedule.grown:
+            places, pages = list[int](), list[int]()
+            for answer, index in schedule.grown:
+                seat, page = answer.seat, answer.pages[index]
+                self.host[seat, index], self._counts[seat] = page, index + 1
+                places += seat * width + index, self._rows.get(seat, seat) * width + index
+                pages += page, page
+            changes += np.array(places, np.int64), np.array(pages, np.int32)
         for answer in schedule.admitted:
-            count = self._counts[answer.seat] = len(answer.pages)
-            self.host[answer.seat, :count], self._seats = answer.pages, []
-            places += range(answer.seat * width, answer.seat * width + count)
-            pages += answer.pages
-        if count := len(pages):
-            sent = self._platform.upload(
-                np.concatenate([np.array(places, np.int64).view(np.int32), np.array(pages, np.int32)])
-            )
+            seat, count, self._seats = answer.seat, len(answer.pages), []
+            self.host[seat, :count], self._counts[seat] = answer.pages, count
+            changes += np.arange(seat * width, seat * width + count, dtype=np.int64), self.host[seat, :count]
+        if changes:
+            sent = self._platform.upload(np.concatenate([each.view(np.int32) for each in changes[::2]] + changes[1::2]))
+            count = len(sent) // 3
             self._entries.index_copy_(0, sent[: 2 * count].view(torch.int64), sent[2 * count :])
 
     def of(self, seats: list[int], device_seats: Tensor) -> Tensor:

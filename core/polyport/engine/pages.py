@@ -4,6 +4,7 @@ from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 from hashlib import blake2b
+from itertools import takewhile
 
 
 def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
@@ -33,15 +34,20 @@ class PagePool:
     def cached(self, key: bytes) -> int | None:
         return self._page_of.get(key)
 
+    def leading(self, keys: Iterable[bytes]) -> list[int]:
+        """The pages of the keys before the first that is not cached."""
+        return list(map(self._page_of.__getitem__, takewhile(self._page_of.__contains__, keys)))
+
     def acquire(self, count: int, shared: Sequence[int] = ()) -> list[int] | None:
         """The shared pages followed by `count` new ones, or None, with nothing changed, if they do not fit."""
-        if count + sum(page in self._evictable for page in shared) > self.available:
+        revived, holders = list(filter(self._evictable.__contains__, shared)), self._holders
+        if count + len(revived) > self.available:
             return None
-        for page in shared:
-            self._evictable.pop(page, None)
-        pages = [*shared, *(self._take() for _ in range(count))]
+        for page in revived:
+            del self._evictable[page]
+        pages = [*shared, *[self._take() for _ in range(count)]]
         for page in pages:
-            self._holders[page] += 1
+            holders[page] += 1
         return pages
 
     def _take(self) -> int:

@@ -16,6 +16,8 @@ from polyport.errors import AdapterError
 from polyport.lora.slots import AdapterSlots
 from polyport.lora.store import Adapter
 
+_PAGES_COMPARED_AT_ONCE = 8
+
 
 @dataclass(eq=False, slots=True)
 class Sequence:
@@ -116,6 +118,8 @@ class Scheduler(Generic[S]):
         self._queued: deque[set[S]] = deque()
         """In a pipeline: the sequences of each step that the last stage has yet to launch. They keep what they hold."""
         self._leaving: dict[S, None] = {}
+        self._latest_hits: dict[bytes, S] = {}
+        """By the key of a first page: the latest running sequence that found it in the cache."""
         self._epoch = self.preemptions = 0
 
     @property
@@ -282,12 +286,7 @@ class Scheduler(Generic[S]):
         """It takes the pages for its whole prompt at once, so that two long prompts cannot starve each other."""
         if sequence.epoch != self._epoch:
             sequence.epoch, sequence.page_keys = self._epoch, []
-        shared: list[int] = []
-        usable = min(sequence.reusable, len(sequence.tokens) - 1) if self._prefix_caching else 0
-        for index in range(usable // self._page_size):
-            if (page := self.pool.cached(self._key(sequence, index))) is None:
-                break
-            shared.append(page)
+        shared = self._cached_pages(sequence) if self._prefix_caching else []
         fork, resume = len(shared) * self._page_size, -1
         while self.states and shared and resume < 0:
             if (snapshot := self.states.pool.cached(sequence.page_keys[len(shared) - 1])) is None:
@@ -309,9 +308,31 @@ class Scheduler(Generic[S]):
             sequence.cached_tokens = sequence.computed
         del self._waiting[sequence]
         self._running[sequence] = None
+        if shared:
+            self._latest_hits[sequence.page_keys[0]] = sequence
         if self._adapters and sequence.adapter:
             self._adapters.hold(sequence.adapter, +1)
         return True
+
+    def _cached_pages(self, sequence: S) -> list[int]:
+        usable = min(sequence.reusable, len(sequence.tokens) - 1) // self._page_size
+        if usable and (kin := self._latest_hits.get(self._key(sequence, 0))):
+            self._borrow_keys(sequence, kin)
+        pages = self.pool.leading(sequence.page_keys[:usable])
+        while len(pages) < usable and (page := self.pool.cached(self._key(sequence, len(pages)))) is not None:
+            pages.append(page)
+        return pages
+
+    def _borrow_keys(self, sequence: S, kin: S) -> None:
+        """Comparing tokens is many times faster than a digest of them, and the device may be waiting."""
+        keys = sequence.page_keys
+        if kin.digests != sequence.digests or kin.page_keys[: len(keys)] != keys:
+            return
+        while borrowed := kin.page_keys[len(keys) : len(keys) + _PAGES_COMPARED_AT_ONCE]:
+            span = slice(len(keys) * self._page_size, (len(keys) + len(borrowed)) * self._page_size + self._lookahead)
+            if sequence.tokens[span] != kin.tokens[span]:
+                return
+            keys += borrowed
 
     def _grow(self, schedule: Schedule[S], sequence: S) -> bool:
         while (page := self.pool.acquire(1)) is None:
@@ -326,6 +347,8 @@ class Scheduler(Generic[S]):
 
     def _vacate(self, sequence: S) -> None:
         del self._running[sequence]
+        if sequence.page_keys and self._latest_hits.get(sequence.page_keys[0]) is sequence:
+            del self._latest_hits[sequence.page_keys[0]]
         self.pool.release(sequence.pages)
         self._free_seats.append(sequence.seat)
         if self.states:
