@@ -51,7 +51,7 @@ class JournalingScheduler(Scheduler[Answer]):
         Scheduler.accept(self, sequence, token)
 
     def forget_prefixes(self) -> None:
-        self._entries.append(("forget_prefixes",))
+        self._note("forget_prefixes")
         super().forget_prefixes()
 
     def release(self) -> None:
