@@ -54,7 +54,7 @@ class Scenario(Drafter):
         engine.reset()
         _litter(engine._runner._model)
         before, to_come = engine.statistics(), 3 if self._is_brief else draw.randint(4, 9)
-        arrivals, aborts, preemptions = draw.choice([0.1, 0.3, 0.7]), draw.choice([0, 0.04]), draw.choice([0, 0.1])
+        arrivals, aborts, preemptions = draw.choice([0.1, 0.3, 0.7, 1]), draw.choice([0, 0.04]), draw.choice([0, 0.1])
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(engine, "drafter", self._drafter and self)
             if draw.random() < 0.6:  # a step stays in flight, as on a device that is slower than its host
