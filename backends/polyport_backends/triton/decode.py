@@ -56,7 +56,7 @@ class Tiling:
     warps: int
     stages: int
     holds_back: bool
-    """The next kernel starts only after the wait. Its loads would otherwise delay the few that this one needs."""
+    """The next kernel starts only after the wait. A wide layer's weights would otherwise delay this one's loads."""
 
 
 @triton.jit(do_not_specialize=["sequences"], do_not_specialize_on_alignment=["STARTS", "CONTEXTS"])
@@ -196,20 +196,20 @@ class DecodeAttention(RotatingKernel):
         load = sequences * heads.kv_heads / platform.parallelism
         head_bytes, group = heads.tile_dim * self.ops[-1].dtype.itemsize, power_of_two(self.tokens * heads.group)
         stored_bytes = heads.tile_dim if self.ops[-1].cache_dtype else head_bytes
-        is_few = load <= 1 and self.tokens == 1 and bool(self._prepare) and not shares
         if self.tokens > 1:
             keys, warps, stages, depth = 64, 4, 3, 2
-        elif is_few:
-            keys, warps, stages, depth = (128, 4, 3, 2) if head_bytes <= 128 else (64, 4, 2, 2)
         elif (shares or (load > 7.5 and self._prepare)) and head_bytes <= 256 and group <= 16:
             keys, warps, stages, depth = min(4096 // stored_bytes, 8192 // head_bytes, 64), 1, 3, 4
         elif shares or load > 4 or not self._prepare:  # beside prompt rows: one variant, which the probe compiled
             keys, warps, stages, depth = 64, 2, 3, 4
+        elif 1 < load <= 2:
+            keys, warps, stages, depth = 128, 4, 3, 1
         else:
-            keys, warps, stages, depth = 128, 4, 3, 2
+            keys, warps, stages, depth = (32, 2, 2, 4) if 0.25 < load <= 1 and head_bytes <= 256 else (64, 4, 2, 2)
         while keys > 16 and 6 * keys * head_bytes > platform.local_memory:
             keys //= 2
-        return Tiling(keys, self.tokens, group, warps, stages, holds_back=is_few), depth
+        holds_back = (keys, warps, stages) == (64, 4, 2) and heads.heads * heads.dim >= 4096
+        return Tiling(keys, self.tokens, group, warps, stages, holds_back), depth
 
     def plan(self, batch: Batch) -> Plan:
         heads, table, contexts = self.heads, batch.page_table, batch.context_lens

@@ -75,7 +75,7 @@ def _few_rows_product(
     X: tl.tensor, GAIN: tl.tensor, W: tl.tensor, SCALES: tl.tensor, BIAS: tl.tensor, RESIDUAL: tl.tensor, Y: tl.tensor,
     count: tl.tensor, ROWS: tl.constexpr, NORM: tl.constexpr, P: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_start(EARLY and not P.holds_back)
+    let_next_start(EARLY)
     inputs, down = _spread(ROWS, P)
     places = output_places(count, ROWS, P)
     X += tl.minimum(inputs, count - 1) * P.depth
@@ -83,7 +83,6 @@ def _few_rows_product(
     scale, shift = load_constants(SCALES, BIAS, P)
     state = tl.full((P.warps, P.tile_rows, ROWS), 0, tl.float32), tl.full((P.warps, ROWS), 0, tl.float32)
     await_inputs(EARLY)
-    let_next_start(EARLY and P.holds_back)
     x = load_columns(X, down, P)
     residual = None if RESIDUAL is None else tl.load(RESIDUAL + places[0], places[1])
     state = _accumulate(state, w, x, ROWS, P)

@@ -54,10 +54,11 @@ def skinny_tiling(linear: Linear, rows: int, platform: Platform) -> Tiling:
     is_deep = linear.in_features >= 2 * linear.out_features
     if linear.quantization and rows <= 16:
         tiling = Tiling(32, 512, 8, 4, 3, slices=4) if is_wide else Tiling(16, 512, 16, 4, 5, slices=4)
+    elif rows <= 16:
+        narrows = linear.in_features >= linear.out_features
+        tiling = Tiling(16, 1024, 16, 4, 3, slices=4) if narrows else Tiling(32, 512, 16, 4, 3, slices=4)
     elif is_wide:
         tiling = Tiling(64, 128, 0, 4, 4) if rows <= 32 else Tiling(128, 64, 4, 8, 5)
-    elif rows <= 16:
-        tiling = Tiling(16, 512, 32, 4, 5, slices=4) if is_deep else Tiling(32, 512, 16, 4, 3, slices=4)
     elif rows <= 32:
         tiling = Tiling(16, 512, 16, 4, 3, slices=4) if is_deep else Tiling(64, 256, 8, 4, 3)
     elif is_deep and linear.out_features < 24 * platform.parallelism:
