@@ -4,8 +4,9 @@ from polyport_backends.triton.convolution import Convolution
 from polyport_backends.triton.decode import DecodeAttention, VerifyAttention
 from polyport_backends.triton.delta_chunks import DeltaChunks
 from polyport_backends.triton.delta_steps import DeltaSteps
+from polyport_backends.triton.embedding import LookUp
 from polyport_backends.triton.experts import FewExperts, GroupedExperts
-from polyport_backends.triton.library import LibraryAdd, LibraryEmbedding, LibraryProduct
+from polyport_backends.triton.library import LibraryAdd, LibraryProduct
 from polyport_backends.triton.lora_rows import AdaptedSkinnyProduct, AdaptedVectorProduct
 from polyport_backends.triton.lora_tiles import SegmentedLowRank
 from polyport_backends.triton.masks import MaskTokens
@@ -23,6 +24,6 @@ KERNELS = (
     VectorProduct, FewRowsProduct, EightBitProduct, MiddleProduct, LongGatedProduct, SkinnyProduct, LibraryProduct,
     DecodeAttention, VerifyAttention, PromptAttention, DenseAttention, PrepareHeads, Convolution, DeltaSteps,
     DeltaChunks, FewExperts, GroupedExperts, Normalise, Activate, ActivatePlainly, ApplyGate, Rescale, Sampler,
-    LibraryEmbedding, LibraryAdd, MaskTokens, AdaptedVectorProduct, AdaptedSkinnyProduct, SegmentedLowRank,
+    LookUp, LibraryAdd, MaskTokens, AdaptedVectorProduct, AdaptedSkinnyProduct, SegmentedLowRank,
     NormaliseAllHeads,
 )  # fmt: skip

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from polyport.batch import Batch
-from polyport.ops import Add, Embedding, Linear, Tensors
+from polyport.ops import Add, Linear, Tensors
 from polyport.registry.kernel import DEVICE_GRAPH, Claim, Kernel, Steps
 from polyport.registry.reference import Reference
 
@@ -27,10 +27,6 @@ class LibraryProduct(Kernel):
         else:
             y = (torch.mm(x, weight) if bias is None else torch.addmm(bias, x, weight)).to(linear.output_dtype)
         return (y if linear.scale == 1 else y.mul_(linear.scale),)
-
-
-class LibraryEmbedding(Reference):
-    claims = (Claim(Embedding, "quantization"),)
 
 
 class LibraryAdd(Reference):

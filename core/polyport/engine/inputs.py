@@ -157,7 +157,7 @@ class InputBuilder:
         _call(batch, partial(self._last_tokens.index_copy_, 0, inputs.seats, tokens))
 
     def _fetch(self, inputs: StepInputs, rows: int) -> None:
-        torch.index_select(self._last_tokens, 0, inputs.sequence_seats[:rows], out=inputs.batch.token_ids[:rows])
+        torch.gather(self._last_tokens, 0, inputs.sequence_seats[:rows], out=inputs.batch.token_ids[:rows])
 
     def _lay_out(
         self,
