@@ -4,6 +4,7 @@ from polyport_backends.triton.convolution import Convolution
 from polyport_backends.triton.decode import DecodeAttention, VerifyAttention
 from polyport_backends.triton.delta_chunks import DeltaChunks
 from polyport_backends.triton.delta_steps import DeltaSteps
+from polyport_backends.triton.disk_cache import use_checked_cache
 from polyport_backends.triton.embedding import LookUp
 from polyport_backends.triton.experts import FewExperts, GroupedExperts
 from polyport_backends.triton.library import LibraryAdd, LibraryProduct
@@ -20,6 +21,8 @@ from polyport_backends.triton.rowwise import Activate, ActivatePlainly, ApplyGat
 from polyport_backends.triton.sampling import Sampler
 
 # Among kernels that claim the same steps, the first wins.
+use_checked_cache()
+
 KERNELS = (
     VectorProduct, FewRowsProduct, EightBitProduct, MiddleProduct, LongGatedProduct, SkinnyProduct, LibraryProduct,
     DecodeAttention, VerifyAttention, PromptAttention, DenseAttention, PrepareHeads, Convolution, DeltaSteps,
