@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from polyport.errors import PolyportError
+from polyport.inputs import TextPrompt, TokensPrompt
 from polyport.quick_start import collector_paused
 from polyport.results import CompletionOutput, Logprob, RequestOutput
 from polyport.sampling_params import LoRARequest, SamplingParams, StructuredOutputsParams
@@ -22,6 +23,8 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
 ]
 
 

@@ -39,17 +39,17 @@ class AsyncLLM:
         follow_if_torchrun_worker(model, options)
         self.engine = EngineClient(model_name(model), vars(chosen))
         try:
-            self._ready = ready = self.engine.wait_until_ready()
             files = ModelFiles(model_name(model), chosen.revision)
-            kind, config = read_config(files)
+            kind, config = read_config(files)  # its imports take seconds, which the engine spends too
+            self._ready = ready = self.engine.wait_until_ready()
             self.intake = Intake(files, config, kind(config, ready.dtype), chosen)
         except BaseException:
             self.close()
             raise
         self.intake.limit_to(ready.max_len)
         self.max_model_len, self.binding = ready.max_len, ready.binding
-        self._named: dict[str, Job | None] = {}
-        """A request has no job while its prompt is read."""
+        self._named: dict[str, object] = {}
+        """Each request's job, or while its prompt is read, a mark of its own."""
 
     def generate(
         self,
@@ -77,7 +77,7 @@ class AsyncLLM:
 
     async def abort(self, request_id: str) -> None:
         """Its last result has the finish reason "abort"."""
-        if job := self._named.pop(request_id, None):
+        if isinstance(job := self._named.pop(request_id, None), Job):
             self.engine.abort(job)
 
     def get_tokenizer(self) -> Any:
@@ -103,11 +103,13 @@ class AsyncLLM:
         if name in self._named:
             raise RequestError(f"the request_id {name!r:.80} is in use")
         key: Any = object() if name is None else name
-        job = self._named[key] = None
+        entry = self._named[key] = object()
+        job = None
         try:
-            job = await asyncio.to_thread(self._job, read, params, adapter)
-            if key in self._named:
-                self._named[key] = job
+            intake, job = await asyncio.to_thread(self._job, read, params, adapter)
+            job.results[0].request_id = name or job.results[0].request_id
+            if self._named.get(key) is entry:
+                entry = self._named[key] = job
                 self.engine.start(job)
             else:
                 job.end(None)
@@ -115,17 +117,19 @@ class AsyncLLM:
             while not finished:
                 await job.changed()
                 finished = not job.unfinished
-                yield job.results[0]
+                yield intake.spelt(job.results[0])
         finally:
-            if self._named.get(key) is job:
+            if self._named.get(key) is entry:
                 self._named.pop(key, None)
             if job:
                 self.engine.abort(job)
 
-    def _job(self, read: Callable[[PromptReader], Tokenized], params: Any, adapter: LoRARequest | None) -> Job:
+    def _job(
+        self, read: Callable[[PromptReader], Tokenized], params: Any, adapter: LoRARequest | None
+    ) -> tuple[Intake, Job]:
         intake = self.intake.for_adapter(adapter)
         request = intake.request(read(intake.prompts), intake.complete(params))
         try:
-            return Job([request], intake.tokenizer, streaming=True)
+            return intake, Job([request], intake.tokenizer, streaming=True)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise RequestError(f"a request must hold only plain data: {error}") from error

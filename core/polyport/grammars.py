@@ -11,10 +11,11 @@ from typing import Any
 from weakref import WeakSet
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance.gbnf_to_lark import is_lark_syntax
 from llguidance.hf import from_tokenizer
 
 from polyport.errors import RequestError
+from polyport.grammar_checks import STACK_BYTES, check_compiles_in_time, lark_from_gbnf
 from polyport.sampling_params import StructuredOutputsParams
 
 MAX_GRAMMAR_CHARACTERS = 2**17
@@ -22,8 +23,6 @@ _KEPT_GRAMMARS = 16
 _MOST_COPIES = 16
 _MOST_USES = 256
 _MOST_MASK_SECONDS = 0.25
-_STACK_BYTES = 2**29
-"""The compiler recurses along each chain of references, and an ordinary stack's overflow would end the process."""
 # With free whitespace, a model can go on writing it until its tokens run out.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
@@ -36,21 +35,23 @@ def json_rule(schema: Any) -> str:
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")  # Lark, unlike JSON, takes no raw DEL
 
 
 def as_lark(asked: StructuredOutputsParams) -> str:
     try:
         lark = _translate(asked)
         lark.encode()
-    except Exception as error:  # the reader of GBNF raises plain exceptions
+    except Exception as error:  # llguidance raises plain exceptions
         raise RequestError(f"structured_outputs is not valid: {error}") from error
     return _within_limit(lark)
 
 
 def _translate(asked: StructuredOutputsParams) -> str:
     if asked.grammar is not None:
-        return any_to_lark(_within_limit(asked.grammar))
+        text = _within_limit(asked.grammar)
+        # Its test takes quadratic time on blank lines.
+        return text if is_lark_syntax("\n".join(filter(str.strip, text.split("\n")))) else lark_from_gbnf(text)
     if asked.regex is not None:
         return json.loads(LLMatcher.grammar_from_regex(asked.regex))["grammars"][0]["lark_grammar"]
     if asked.choice is not None:
@@ -117,7 +118,8 @@ class Grammars:
         return Grammar(chosen)
 
     def _compile(self, lark: str) -> LLMatcher:
-        with self._lock, _thread_stacks(_STACK_BYTES):
+        check_compiles_in_time(lark)
+        with self._lock, _thread_stacks(STACK_BYTES):
             thread = ThreadPoolExecutor(1)
             compiling = thread.submit(_new_matcher, self.tokens, lark)
         with thread:

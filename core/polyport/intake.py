@@ -4,8 +4,9 @@ import os
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from hashlib import blake2b
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ from polyport.results import RequestOutput
 from polyport.sampling_params import LoRARequest, SamplingParams, StructuredOutputsParams
 
 _REMEMBERED_ADAPTERS = 256
+_request_numbers = count()
 
 
 class Request(NamedTuple):
@@ -45,7 +47,7 @@ class Request(NamedTuple):
         """They share one result. Without a tokenizer they have no text, and so meet no stop string."""
         prompt, params = self.prompt, self.params
         scores: Any = None if params.prompt_logprobs is None else [None]
-        result = RequestOutput(prompt.text, prompt.token_ids, [], prompt_logprobs=scores)
+        result = RequestOutput(prompt.text, prompt.token_ids, [], scores, request_id=str(next(_request_numbers)))
         salt = b"" if prompt.salt is None else blake2b(ascii(prompt.salt).encode()).digest()
         shared = {"max_len": self.max_len, "end_ids": self.end_ids, "tokenizer": tokenizer, **loaded}
         return [Answer(result, prompt, params, key=key, salt=salt, streaming=streaming, **shared) for key in self.keys]
@@ -103,6 +105,7 @@ class Intake:
         """The context is known only once the engine has its memory."""
         self.max_len = max_len
         self.prompts = PromptReader(self.tokenizer, self.vocabulary, max_len, self._images)
+        self._spell = cache(partial(_token_text, self.tokenizer))
 
     def complete(self, params: Any) -> SamplingParams:
         """A checked copy, with the model's defaults filled in, and any structure as a Lark grammar."""
@@ -119,11 +122,23 @@ class Intake:
             params.structured_outputs = StructuredOutputsParams(grammar=as_lark(params.structured_outputs))
         return params
 
+    def spelt(self, result: RequestOutput) -> RequestOutput:
+        """With the text of each token that has a log-probability."""
+        if self.tokenizer is not None:
+            result.spell_logprobs(self._spell)
+        return result
+
     def request(self, prompt: Tokenized, completed: SamplingParams) -> Request:
         seeds = self._seeds if completed.seed is None else np.random.default_rng(completed.seed % 2**64)
         keys = seeds.integers(2**63, size=completed.n).tolist()
         lark = completed.structured_outputs and completed.structured_outputs.grammar
         return Request(prompt, completed, keys, self.max_len, self.defaults.end_ids, lark, self.adapter)
+
+
+def _token_text(tokenizer: Any, token: int) -> str:
+    """Decoded after itself, since some tokenizers drop the space that begins a text."""
+    once, twice = (tokenizer.decode([token] * times, clean_up_tokenization_spaces=False) for times in (1, 2))
+    return twice[len(once) :] if twice == f"{once} {once}" else once
 
 
 def model_name(model: Any) -> str:

@@ -105,14 +105,14 @@ class LLM:
         intake = self.intake.for_adapter(lora_request)
         tokenized = prompt if isinstance(prompt, Tokenized) else intake.prompts.read(prompt)
         request = intake.request(tokenized, intake.complete(sampling_params))
-        return self._updates(self.answers(request, intake.tokenizer, streaming=True, load=self._load_caught_up))
+        return self._updates(intake, self.answers(request, intake.tokenizer, streaming=True, load=self._load_caught_up))
 
-    def _updates(self, answers: list[Answer]) -> Generator[RequestOutput]:
+    def _updates(self, intake: Intake, answers: list[Answer]) -> Generator[RequestOutput]:
         with self._submitted(answers):
             for answer in answers:
                 while self._advance(answer):
-                    yield answer.request
-        yield answers[0].request
+                    yield intake.spelt(answer.request)
+        yield intake.spelt(answers[0].request)
 
     def results(
         self,
@@ -120,10 +120,12 @@ class LLM:
         params: Params = None,
         use_tqdm: bool = True,
         intakes: Sequence[Intake] | None = None,
-    ) -> Iterator[RequestOutput]:
+        salvage: Callable[[int, RequestOutput], object] | None = None,
+    ) -> Generator[RequestOutput]:
         """Yield each result, in order, as soon as it and all before it have finished.
 
-        For adapters, `intakes` has the one that read each prompt.
+        For adapters, `intakes` has the one that read each prompt. If the iterator is closed or interrupted, `salvage`
+        gets the index and the result of each prompt that had finished and was still waiting for its turn.
         """
         intakes = intakes or [self.intake] * len(prompts)
         if isinstance(params, list | tuple):
@@ -136,17 +138,29 @@ class LLM:
             self.answers(intake.request(prompt, own), intake.tokenizer, load=loaded)
             for intake, prompt, own in zip(intakes, prompts, completed, strict=True)
         ]
-        return self._in_order(groups, use_tqdm)
+        return self._in_order(groups, intakes, use_tqdm, salvage)
 
-    def _in_order(self, groups: list[list[Answer]], use_tqdm: bool) -> Iterator[RequestOutput]:
-        answers = [answer for group in groups for answer in group]
-        with self._submitted(answers), progress_bar("Generating", len(groups), "prompt", use_tqdm) as bar:
-            for group in groups:
-                for answer in group:
-                    while self._advance(answer):
-                        pass
-                bar.update()
-                yield group[0].request
+    def _in_order(
+        self,
+        groups: list[list[Answer]],
+        intakes: Sequence[Intake],
+        use_tqdm: bool,
+        salvage: Callable[[int, RequestOutput], object] | None,
+    ) -> Generator[RequestOutput]:
+        answers, given = [answer for group in groups for answer in group], 0
+        try:
+            with self._submitted(answers), progress_bar("Generating", len(groups), "prompt", use_tqdm) as bar:
+                for group, intake in zip(groups, intakes, strict=True):
+                    for answer in group:
+                        while self._advance(answer):
+                            pass
+                    bar.update()
+                    result, given = intake.spelt(group[0].request), given + 1
+                    yield result
+        finally:
+            for index in range(given, len(groups)):
+                if salvage and all(answer.output.finish_reason not in (None, "abort") for answer in groups[index]):
+                    salvage(index, intakes[index].spelt(groups[index][0].request))
 
     @property
     def acceptance_rate(self) -> float | None:
@@ -156,6 +170,10 @@ class LLM:
 
     def get_tokenizer(self) -> Any:
         return self.prompts.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """With the model's own values filled in."""
+        return self.intake.complete(None)
 
     def explain(self) -> str:
         """Which backend runs each op, and why not the others."""

@@ -7,6 +7,7 @@ from typing import Any
 from polyport.errors import OptionError
 from polyport.fields import BOOLEAN, SEED, TEXT, Check, check_fields, integer, number, one_of, option
 from polyport.speculation import Speculation
+from polyport.vllm_arguments import in_our_terms
 
 DTYPE_NAMES = {
     **{name: name for name in ("bfloat16", "float16", "float32")},
@@ -108,7 +109,7 @@ class EngineOptions:
     @classmethod
     def from_arguments(cls, arguments: dict[str, Any]) -> "EngineOptions":
         """Takes what Python callers pass: paths, torch dtypes and torch devices too."""
-        known = [each.name for each in fields(cls)]
+        known, arguments = [each.name for each in fields(cls)], in_our_terms(arguments)
         if unknown := sorted(arguments.keys() - set(known)):
             raise OptionError(f"unknown argument {', '.join(unknown)}: the arguments are {', '.join(known)}")
         unset = {name for name in ("max_loras", "max_lora_rank") if arguments.get(name) is None}

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
 from PIL import Image
 
+from polyport.checkpoint.files import reporting
 from polyport.errors import RequestError
 from polyport.fields import is_integer
 from polyport.vision.decoding import read_data_url
@@ -20,6 +21,7 @@ Conversation = Sequence[Mapping[str, Any]]
 Part = dict[str, str]
 MAX_CHARACTERS_PER_TOKEN = 100
 """Text longer than this many times the context is refused without being tokenised."""
+_USUAL_CHARACTERS_PER_TOKEN = 6
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt", "multi_modal_data")
 _ONLY_TEXT = "this model takes only text: it has no vision tower, or no preprocessor_config.json"
 
@@ -87,8 +89,7 @@ class PromptReader:
             options["chat_template"] = self._images.chat_template
         if not (self.tokenizer.chat_template or options.get("chat_template")):
             raise RequestError("this model has no chat template: use generate, or pass chat_template")
-        tools = options.get("tools")
-        if tools and "tools" not in self.tokenizer.get_chat_template(options.get("chat_template"), tools):
+        if (tools := options.get("tools")) and "tools" not in self._template(options.get("chat_template"), tools):
             raise RequestError("this model's chat template has no place for tools")
         if images and not self._images:
             raise RequestError(_ONLY_TEXT)
@@ -105,6 +106,10 @@ class PromptReader:
                 raise RequestError(
                     f"token id {token!r:.40} in {owner} is out of range: ids are 0 to {self._vocabulary - 1}"
                 )
+
+    def _template(self, given: Any, tools: Any) -> str:
+        with reporting("cannot choose a chat template", RequestError):
+            return str(self.tokenizer.get_chat_template(given, tools))
 
     def _with_images(self, text: str | None, ids: list[int], salt: str | None, images: Sequence[Any]) -> Tokenized:
         if self._images is None and images:
@@ -141,8 +146,17 @@ class PromptReader:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(f"the prompt is not valid Unicode at character {error.start}") from error
-        ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False) if text else []
-        return self._checked(ids)
+        encode = partial(self.tokenizer.encode, add_special_tokens=add_special_tokens, verbose=False)
+        # Tokenising takes a hundred bytes for each character, so a beginning that is plainly too long settles it.
+        beginning = _USUAL_CHARACTERS_PER_TOKEN * self._max_len
+        while 2 * beginning < len(text):
+            if len(encode(text[:beginning])) > self._max_len + MAX_CHARACTERS_PER_TOKEN:  # the cut may split a token
+                raise RequestError(
+                    f"the prompt is too long: its first {beginning} characters leave no room for an answer, "
+                    f"since max_model_len is {self._max_len}"
+                )
+            beginning *= 2
+        return self._checked(encode(text) if text else [])
 
     def _checked(self, ids: Sequence[Any]) -> list[int]:
         if not ids:

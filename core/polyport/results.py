@@ -1,5 +1,6 @@
 """What a request returns."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -13,9 +14,11 @@ class Logprob:
     logprob: float
     rank: int
     """1 for the likeliest token."""
+    decoded_token: str | None = field(default=None, compare=False)
+    """None if the model has no tokenizer."""
 
-    def __reduce__(self) -> tuple[type, tuple[float, int]]:
-        return Logprob, (self.logprob, self.rank)  # several times faster than a frozen dataclass's own
+    def __reduce__(self) -> tuple[type, tuple[float, int, str | None]]:
+        return Logprob, (self.logprob, self.rank, self.decoded_token)  # faster than a frozen dataclass's own
 
 
 TokenLogprobs = dict[int, Logprob]
@@ -38,6 +41,13 @@ class CompletionOutput:
     """With speculative decoding: the drafts that were verified, and those among them that were right."""
     num_accepted_tokens: int = 0
 
+    @property
+    def cumulative_logprob(self) -> float | None:
+        """None unless `logprobs` were asked for."""
+        if self.logprobs is None:
+            return None
+        return sum(position[token].logprob for token, position in zip(self.token_ids, self.logprobs, strict=True))
+
 
 @dataclass
 class RequestOutput:
@@ -46,7 +56,17 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     prompt_logprobs: list[TokenLogprobs | None] | None = None
     num_cached_tokens: int = 0
+    request_id: str = field(default="", compare=False)
 
     @property
     def finished(self) -> bool:
         return all(output.finish_reason for output in self.outputs)
+
+    def spell_logprobs(self, spell: Callable[[int], str]) -> None:
+        """Fill in `decoded_token`, at the positions that have come since the last call."""
+        for positions in (self.prompt_logprobs, *(output.logprobs for output in self.outputs)):
+            for position in filter(None, reversed(positions or ())):
+                if next(iter(position.values())).decoded_token is not None:
+                    break
+                for token, entry in position.items():
+                    object.__setattr__(entry, "decoded_token", spell(token))

@@ -1,16 +1,20 @@
 """The commands, as users type them."""
 
 import io
+import itertools
 import json
+import signal
 import subprocess
 import sys
 from dataclasses import fields
 
 import pytest
 import typer
+from llguidance import LLParserLimits
 
-from polyport import LLM, SamplingParams
+from polyport import LLM, SamplingParams, grammars
 from polyport.cli import app
+from polyport.engine.engine import Engine
 from polyport.options import EngineOptions
 from support.adapters import ALL_LINEAR, make_adapter
 from support.tiny_models import expected_logprobs
@@ -201,3 +205,33 @@ def test_generate_reports_how_many_drafts_were_right(polyport, checkpoints, monk
     flags = ["--prompt", "abcabc" * 9, "--max-tokens", 60, "--ignore-eos", "--temperature", 0]
     polyport("generate", checkpoints.folder(), *flags, "--speculative-config", speculation)
     assert "drafts were accepted" in errors.getvalue()
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM], ids=lambda sent: sent.name)
+def test_an_interrupted_batch_keeps_all_that_had_finished(polyport, checkpoints, tmp_path, monkeypatch, sent):
+    """A longer prompt leaves less room, so its answer ends sooner."""
+    rows = [{"id": room, "prompt_token_ids": [5] * (64 - room)} for room in (2, 50, 3, 60)]
+    (tmp_path / "in").write_text("\n".join(map(json.dumps, rows)))
+    steps, step = itertools.count(), Engine.step
+    monkeypatch.setattr(Engine, "step", lambda self: signal.raise_signal(sent) if next(steps) == 20 else step(self))
+    files = "--input", tmp_path / "in", "--output", tmp_path / "out"
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    polyport("generate", checkpoints.folder(), *files, "--max-model-len", 64, "--ignore-eos", *GREEDY[-2:], fails=True)
+    signal.signal(signal.SIGINT, usual)
+    written = map(json.loads, (tmp_path / "out").read_text().splitlines())
+    assert [(row["id"], row["completion_tokens"]) for row in written] == [(2, 2), (3, 3)]
+
+
+def test_an_answer_that_fails_fails_the_command(polyport, checkpoints, monkeypatch):
+    monkeypatch.setattr(grammars, "LLParserLimits", lambda **given: LLParserLimits(max_lexer_states=20, **given))
+    flags = "--prompt", "a", "--device", "cpu", "--structured-outputs", '{"regex": "[a-y]{90}"}'
+    assert "the grammar failed" in polyport("generate", checkpoints.folder(), *flags, fails=True, quietly=False)
+
+
+@pytest.mark.parametrize("flags", [(), ("--logprobs", 0)], ids=["text", "json"])
+@pytest.mark.parametrize("control", ["\x1b]0;title\x07", "\x9b2J", "\r\x08\x7f"], ids=ascii)
+def test_generate_cannot_steer_the_terminal(polyport, checkpoints, monkeypatch, flags, control):
+    monkeypatch.setattr(type(sys.stdout), "isatty", lambda self: True)
+    forced = "--structured-outputs", json.dumps({"choice": [f"a{control}b"]})
+    printed = polyport("generate", checkpoints.folder(), "--prompt", "a", "--device", "cpu", *forced, *flags)
+    assert printed.removesuffix("\n").isprintable() and "a\\" in printed

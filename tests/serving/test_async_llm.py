@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from polyport import LLM, AsyncLLM, PolyportError, SamplingParams
+from polyport.remote.job import Job
 from support.servers import eventually, has_ended
 from support.tiny_models import assert_logprobs_match
 
@@ -83,6 +84,17 @@ def test_each_way_to_abort_frees_the_pages(llm):
     asyncio.run(run())
 
 
+def test_an_id_may_be_used_again_as_soon_as_it_is_aborted(llm):
+    async def run():
+        first = asyncio.create_task(last(llm.generate("a", GREEDY, "name")))
+        await asyncio.sleep(0)  # its prompt is now being read
+        await llm.abort("name")
+        return await last(llm.generate("b", GREEDY, "name")), await first
+
+    ends = [(result.request_id, result.outputs[0].finish_reason) for result in asyncio.run(run())]
+    assert ends == [("name", "length"), ("name", "abort")]
+
+
 def test_a_bad_request_harms_no_other(llm):
     """The prompt that is aborted is larger than the socket's buffer."""
 
@@ -90,7 +102,7 @@ def test_a_bad_request_harms_no_other(llm):
         bad = [SamplingParams(structured_outputs={"regex": "("}), SamplingParams(logit_bias={999: 1})]
         large = asyncio.create_task(last(llm.generate({"prompt_token_ids": [257] * 10**5}, GREEDY, "large")))
         async with asyncio.timeout(30):
-            while not llm._named.get("large"):
+            while not isinstance(llm._named.get("large"), Job):
                 await asyncio.sleep(0)
         await llm.abort("large")
         results = await asyncio.gather(

@@ -8,7 +8,7 @@ import pytest
 import torch
 from llguidance import LLParserLimits
 
-from polyport import LLM, PolyportError, SamplingParams, StructuredOutputsParams, grammars
+from polyport import LLM, PolyportError, SamplingParams, StructuredOutputsParams, grammar_checks, grammars
 from polyport.engine.engine import Engine
 from standins import nvidia
 from support.tiny_models import END, byte_tokenizer, expected_logprobs
@@ -111,3 +111,13 @@ def test_a_step_reports_who_advanced(llm, monkeypatch):
     llm.generate(list("abcdefghij"), replace(PLAIN, max_tokens=3, ignore_eos=True))
     assert sorted(owners) == sorted("abcdefghij" * 3)
     assert (counts[0], counts[-1]) == ((8, 2), (0, 0))
+
+
+def test_a_grammar_that_compiles_for_too_long_is_refused(llm, monkeypatch):
+    monkeypatch.setattr(grammar_checks, "DEADLINE_SECONDS", 0.5)
+    patterns = {f"^(a|b)*a(a|b){{14}}{index}$": {"type": "string"} for index in range(200)}
+    with pytest.raises(PolyportError, match=r"did not compile within 0\.5 s"):
+        llm.generate("Hi", SamplingParams(structured_outputs={"json": {"patternProperties": patterns}}))
+    monkeypatch.undo()
+    [result] = llm.generate("Hi", SamplingParams(structured_outputs={"grammar": 'root ::= "after"'}))
+    assert result.outputs[0].text == "after"

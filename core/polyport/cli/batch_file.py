@@ -56,6 +56,8 @@ def _checked(row: Any) -> Row:
 def result_row(row: Row, result: RequestOutput, output: CompletionOutput) -> Row:
     counts = len(result.prompt_token_ids), len(output.token_ids)
     added: Row = dict(zip(_RESULT_FIELDS, (output.text, output.finish_reason, *counts), strict=True))
+    if output.finish_reason == "error":
+        added["stop_reason"] = output.stop_reason
     for name, positions in (("logprobs", output.logprobs), ("prompt_logprobs", result.prompt_logprobs)):
         if positions is not None:
             added[name] = [each and {token: asdict(entry) for token, entry in each.items()} for each in positions]

@@ -1,8 +1,9 @@
 """`polyport generate`."""
 
+import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TextIO
 
@@ -14,6 +15,7 @@ from polyport.cli.batch_file import Row, read_rows, result_row, row_error
 from polyport.cli.flags import Flags, ModelName, load_llm, with_flags
 from polyport.cli.terminal import as_json, printable
 from polyport.errors import OptionError, RequestError
+from polyport.results import RequestOutput
 from polyport.sampling_params import LoRARequest
 
 if TYPE_CHECKING:
@@ -50,14 +52,51 @@ def generate(
                 prompts.append(_read(intakes[name].prompts, row))
             except RequestError as error:
                 raise row_error(input, line, error) if input else error from None
-        results = llm.results(prompts, params, bool(input), [intakes[name] for name in names])
-        with _opened(output) as stream:
-            for row, result in zip(rows.values(), results, strict=True):
-                for answer in result.outputs:
-                    text = printable(answer.text) if stream.isatty() else answer.text
-                    print(text if as_text else as_json(result_row(row, result, answer)), file=stream, flush=True)
+        writer = _Writer(list(rows.values()), as_text)
+        results = llm.results(prompts, params, bool(input), [intakes[name] for name in names], salvage=writer.write)
+        with _opened(output) as writer.stream, _interrupted_by_sigterm(), writer.explaining_gaps(), closing(results):
+            for index, result in enumerate(results):
+                writer.write(index, result)
         if llm.acceptance_rate is not None:
             print(f"{llm.acceptance_rate:.0%} of {llm.engine.verified_drafts} drafts were accepted.", file=sys.stderr)
+    if writer.failures:
+        raise RequestError(f"{len(writer.failures)} of the answers failed, the first because {writer.failures[0]}")
+
+
+class _Writer:
+    stream: TextIO
+
+    def __init__(self, rows: list[Row], as_text: bool) -> None:
+        self._rows, self._as_text, self._written = rows, as_text, 0
+        self.failures: list[object] = []
+
+    def write(self, index: int, result: RequestOutput) -> None:
+        if self._as_text:
+            lines = [printable(each.text) if self.stream.isatty() else each.text for each in result.outputs]
+        else:
+            lines = [as_json(result_row(self._rows[index], result, each)) for each in result.outputs]
+        self.stream.write("".join(f"{line}\n" for line in lines))
+        self.stream.flush()
+        self._written += 1
+        self.failures += [each.stop_reason for each in result.outputs if each.finish_reason == "error"]
+
+    @contextmanager
+    def explaining_gaps(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            if 0 < self._written < len(self._rows):
+                print(f"Stopped, with {self._written} of {len(self._rows)} rows finished and written.", file=sys.stderr)
+
+
+@contextmanager
+def _interrupted_by_sigterm() -> Iterator[None]:
+    """As by Ctrl-C, since that is how a scheduler ends a job whose time is up."""
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, usual)
 
 
 def _adapter_name(row: Row, adapters: dict[str, LoRARequest], input: Path | None, line: int) -> str:

@@ -10,6 +10,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from polyport.errors import EngineError, PolyportError
+from polyport.quick_start import import_in_own_process
 from polyport.remote.channel import Channel
 
 _SECONDS_TO_DISMISS = 5
@@ -23,6 +24,7 @@ def main(inward: int, outward: int) -> None:
     must_dismiss = threading.Event()
     threading.Thread(target=_listen, args=(orders, inbox, must_dismiss), daemon=True).start()
 
+    import_in_own_process()
     from polyport.llm import LLM
     from polyport.options import EngineOptions
     from polyport.remote.worker import Worker

@@ -1,6 +1,7 @@
 """The routes."""
 
 import hmac
+import re
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -28,6 +29,7 @@ from polyport.serving.threads import inline_if
 from polyport.serving.tokens import detokenize, tokenize
 
 _QUICKLY_MADE_ANSWERS = 8
+_LOOPBACK_HOST = re.compile(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?", re.IGNORECASE)
 
 
 class Service:
@@ -36,7 +38,7 @@ class Service:
         self._metrics = Metrics(llm.engine)
         self._fetcher = Fetcher(options.allowed_media_domains or (), options.max_body_bytes)
 
-    def app(self) -> ASGIApp:
+    def app(self, is_loopback: bool) -> ASGIApp:
         handlers: Any = dict.fromkeys((PolyportError, HTTPException, Exception), self._refuse)
         app = FastAPI(openapi_url=None, exception_handlers=handlers, redirect_slashes=False)
         readings: dict[str, Any] = {
@@ -58,7 +60,16 @@ class Service:
             app.add_route(path, _Action(act), ["POST"])  # type: ignore[arg-type]  # an ASGI app is a route too
         app.add_route("/v1/load_lora_adapter", self._load, ["POST"])
         app.add_route("/v1/unload_lora_adapter", self._unload, ["POST"])
-        return partial(self._guard, app) if self._options.api_key else app
+        if self._options.api_key:
+            return partial(self._guard, app)
+        return partial(self._guard_loopback, app) if is_loopback else app
+
+    async def _guard_loopback(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+        """A web page can make its own name resolve to loopback. The browser then lets it post and read freely."""
+        headers = Headers(scope=scope)
+        if "origin" in headers and not _LOOPBACK_HOST.fullmatch(headers.get("host", "")):
+            app = await self._refuse(None, Refusal("without --api-key, web pages must call this server localhost", 403))
+        await app(scope, receive, send)
 
     async def _guard(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
         scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
@@ -97,7 +108,9 @@ class Service:
                 raise Refusal(f"the request asks for {count} answers, and the limit is {most}")
             with self._places(count - 1):
                 name, served = await self._catalogue.find(body.model)
-                reply = await inline_if(is_small and count <= _QUICKLY_MADE_ANSWERS, new_reply, body, name, served)
+                has_grammar = "grammar" in (body.structured_outputs or ())  # another process reads GBNF
+                is_quick = is_small and count <= _QUICKLY_MADE_ANSWERS and not has_grammar
+                reply = await inline_if(is_quick, new_reply, body, name, served)
                 del body
                 try:
                     await exchange(self._llm.engine, reply, request.receive, send)

@@ -5,13 +5,16 @@ import gc
 import ipaddress
 import logging
 import os
+import resource
 import signal
 import socket
 import sys
+import time
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import uvicorn
 
@@ -28,6 +31,7 @@ _STALLED_READER_SECONDS = 120
 _IDLE_CONNECTION_SECONDS = 75
 """Longer than clients keep theirs, so that none sends on a connection just as we close it."""
 _SECONDS_TO_SEND_ERRORS = 2
+_TICKS_BETWEEN_SWEEPS = 10
 
 
 def serve(model: str, engine: dict[str, Any], options: ServerOptions, adapters: Iterable[LoRARequest]) -> None:
@@ -42,7 +46,7 @@ def serve(model: str, engine: dict[str, Any], options: ServerOptions, adapters: 
         for adapter in adapters:
             asyncio.run(catalogue.add(adapter))
         config = uvicorn.Config(
-            Service(llm, catalogue, options).app(),
+            Service(llm, catalogue, options).app(_is_loopback(listener)),
             interface="asgi3",
             lifespan="off",
             ws="none",
@@ -53,6 +57,7 @@ def serve(model: str, engine: dict[str, Any], options: ServerOptions, adapters: 
             timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
             timeout_graceful_shutdown=round(options.shutdown_timeout) + _SECONDS_TO_SEND_ERRORS,
         )
+        _allow_many_connections()
         gc.freeze()  # a full collection over torch's objects would hold up every stream
         try:
             _Server(config, llm, options.shutdown_timeout).run([listener])
@@ -66,12 +71,28 @@ class _Server(uvicorn.Server):
         super().__init__(config)
         self._engine, self._deadline = llm.engine, deadline
         self._engine.on_failure = lambda: setattr(self, "should_exit", True)
+        self._idle_since: dict[tuple[Any, Any], float] = {}
+        """By connection and its last request."""
 
     async def startup(self, sockets: Any = None) -> None:
         self._engine.listen()
         await super().startup(sockets)
         host, port = sockets[0].getsockname()[:2]
         print(f"Serving at http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % _TICKS_BETWEEN_SWEEPS == 0:
+            self._close_idle_connections()
+        return await super().on_tick(counter)
+
+    def _close_idle_connections(self) -> None:
+        """uvicorn's own timer spares one that has sent nothing yet, or only part of a request's head."""
+        now, connections = time.monotonic(), cast(set[Any], self.server_state.connections)
+        idle = [(each, each.cycle) for each in connections if each.cycle is None or each.cycle.response_complete]
+        self._idle_since = {key: self._idle_since.get(key, now) for key in idle}
+        for (connection, _), since in self._idle_since.items():
+            if now - since > self.config.timeout_keep_alive:
+                connection.transport.close()
 
     async def shutdown(self, sockets: Any = None) -> None:
         if self._engine.failure:
@@ -92,9 +113,20 @@ def _bind(options: ServerOptions) -> socket.socket:
         raise OptionError(f"cannot listen on {options.host} port {options.port}: {error}") from error
     if sys.platform == "linux":
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _STALLED_READER_SECONDS)
-    if not options.api_key and not ipaddress.ip_address(address[0]).is_loopback:
+    if not options.api_key and not _is_loopback(listener):
         logger.warning("Anyone who can reach %s can use this server. --api-key guards it.", options.host)
     return listener
+
+
+def _is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit of 1,024 open files is below our own on the queue."""
+    with suppress(ValueError, OSError):  # macOS refuses its own hard limit
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _adapter_folder(given: str | None) -> Path | None:
