@@ -8,6 +8,7 @@ from polyport.errors import DeviceError
 from polyport.kv_cache import CacheFormat, CustomLayout, KVCache
 from polyport.layers.blocks import Blocks
 from polyport.layers.chain import Chain
+from polyport.layers.config import read_activation, read_rope, unsupported
 from polyport.layers.model import Model
 from polyport.platform import Fence, Platform
 from polyport.recording import Recorder
@@ -21,5 +22,5 @@ from polyport.weights import WeightLayout
 __all__ = [
     "ALL_ROWS", "API_VERSION", "DEVICE_GRAPH", "Backend", "Batch", "Blocks", "CacheFormat", "Chain", "Claim",
     "CustomLayout", "DeviceError", "Fence", "KVCache", "Kernel", "Limits", "Model", "Ops", "Platform", "Recorder",
-    "RowKind", "Rule", "StateSlots", "Steps", "WeightLayout",
+    "RowKind", "Rule", "StateSlots", "Steps", "WeightLayout", "read_activation", "read_rope", "unsupported",
 ]  # fmt: skip

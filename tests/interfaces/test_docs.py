@@ -15,6 +15,7 @@ EXAMPLES = {
     f"{name}-{index}": code
     for name, page in PAGES.items()
     for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    if not re.match(r"# \S+\.py\n", code)  # a plugin's file, which test_plugins.py installs
 }
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -25,8 +26,11 @@ broken = raises_on_import:Platform
 def python(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plugins")
     source, site = shutil.copytree(ROOT / "examples/abacus", folder / "source"), folder / "site"
-    install = ["pip", "install", "--quiet", "--no-index", "--no-deps", "--no-build-isolation", "--target", site, source]
-    subprocess.run([sys.executable, "-m", *install], check=True)
+    for code, name in re.findall(r"```\w+\n(# (\S+)\n.*?)```", (ROOT / "docs/plugins.md").read_text(), re.DOTALL):
+        (file := folder / "guide" / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(code)
+    install = ["pip", "install", "--quiet", "--no-index", "--no-deps", "--no-build-isolation", "--target", site]
+    subprocess.run([sys.executable, "-m", *install, source, folder / "guide"], check=True)
     (site / "faulty-1.dist-info").mkdir()
     (site / "faulty-1.dist-info/METADATA").write_text("Name: faulty\nVersion: 1\n")
     (site / "faulty-1.dist-info/entry_points.txt").write_text(FAULTY)
@@ -66,9 +70,24 @@ print(assert_llama_matches(Checkpoints(pathlib.Path({str(tmp_path)!r})), "abacus
     assert "The slow reference runs" in ended.stderr
 
 
+def test_the_guides_plugin_runs_as_it_is_printed(python, tmp_path):
+    script = f"""
+import pathlib
+from polyport import LLM, SamplingParams
+from support import tiny_models as tiny
+tiny.FAMILIES["granite"] = dict(model_type="granite", attention_multiplier=0.25, logits_scaling=3.0)
+checkpoints = tiny.Checkpoints(pathlib.Path({str(tmp_path)!r}))
+llm = LLM(checkpoints.folder("granite"), device="abacus", backend="mine")
+[result] = llm.generate("Hello", SamplingParams(max_tokens=4, logprobs=2))
+tiny.assert_logprobs_match(checkpoints.reference("granite"), result, 2e-4)
+print(llm.explain())
+"""
+    assert "mine.LibraryNorm" in python("-c", script).stdout
+
+
 def test_it_passes_the_kit_both_ways(python):
-    [report] = json.loads(python("-m", "polyport", "conformance", "--device", "abacus", "--json").stdout)
-    assert (report["backend"], report["failed"]) == ("abacus", [])
+    report, guides = json.loads(python("-m", "polyport", "conformance", "--device", "abacus", "--json").stdout)
+    assert [(each["backend"], each["failed"]) for each in (report, guides)] == [("abacus", []), ("mine", [])]
     assert f"{report['passed'] + 1} passed" in python("-m", "pytest", "-q", "test_abacus.py").stdout
 
 

@@ -6,14 +6,17 @@ recording would wait for those one by one. They reach this process through the c
 
 from collections.abc import Iterable, Sequence
 
-from polyport.batch import RowKind
+from polyport.batch import SHARING_STEP, RowKind
 from polyport.conformance.batches import Extent
+from polyport.conformance.cases import meets_sharing
 from polyport.conformance.isolation import Job
 from polyport.conformance.trial import make_scene
 from polyport.platform import Platform
 from polyport.registry.cover import Choice
 from polyport.registry.kernel import Candidate, line_up
 from polyport.registry.rules import REFERENCE, Phase
+
+_SHARING = Extent(RowKind.DECODE, 1, SHARING_STEP + 1, SHARING_STEP)
 
 
 def rehearsals(choices: Iterable[tuple[Phase, Choice]], platform: Platform) -> list[Job]:
@@ -25,8 +28,11 @@ def rehearsals(choices: Iterable[tuple[Phase, Choice]], platform: Platform) -> l
     steps: dict[Candidate, dict[tuple[Extent, ...], None]] = {}
     for phase, choice in choices:
         if choice.candidate.backend != REFERENCE:
-            fitting = (rows for rows in sizes.get(phase.kinds, ()) if rows in phase.rows)
-            steps.setdefault(choice.candidate, {}).update(dict.fromkeys(_step(phase.kinds, rows) for rows in fitting))
+            own, shares = steps.setdefault(choice.candidate, {}), meets_sharing(choice.candidate)
+            for rows in (rows for rows in sizes.get(phase.kinds, ()) if rows in phase.rows):
+                own[_step(phase.kinds, rows)] = None
+                if shares and phase.kinds is RowKind.DECODE and rows > 1:
+                    own[(_SHARING,) * rows] = None
     turns = [
         (turn, Job(candidate, step, rehearse)) for candidate in steps for turn, step in enumerate(steps[candidate])
     ]
