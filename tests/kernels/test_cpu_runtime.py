@@ -158,5 +158,8 @@ def test_compiled_code_is_cached_and_rebuilt_when_damaged(monkeypatch, tmp_path)
     for file in tmp_path.rglob("*.nb[ci]"):
         file.write_bytes(file.read_bytes()[:40])
     assert [cache_hits(), cache_hits()] == [0, 1]
+    for file in tmp_path.rglob("*.nbc"):  # it still unpickles
+        file.write_bytes(file.read_bytes().replace(b"\x7fELF", bytes(4)))
+    assert [cache_hits(), cache_hits()] == [0, 1]
     monkeypatch.setenv("POLYPORT_CACHE_DIR", str(next(tmp_path.rglob("*.nbi"))))  # not a folder
     assert cache_hits() == 0

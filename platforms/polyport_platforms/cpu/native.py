@@ -5,8 +5,8 @@ import inspect
 import shutil
 import struct
 import tempfile
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache, wraps
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -90,7 +90,7 @@ def compile_function(function: Callable[..., Any], signature: Any) -> Any:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()  # were it read-only, Numba would write beside our sources
         numba.config.CACHE_DIR = str(folder)
-        with FileLock(folder.with_suffix(".lock")):
+        with FileLock(folder.with_suffix(".lock")), _emptied_if_changed(folder):
             with suppress(Exception):
                 return compile_with(cache=True)
             shutil.rmtree(folder)  # damaged
@@ -99,6 +99,20 @@ def compile_function(function: Callable[..., Any], signature: Any) -> Any:
         return compile_with()
     finally:
         numba.config.CACHE_DIR = previous
+
+
+@contextmanager
+def _emptied_if_changed(folder: Path) -> Iterator[None]:
+    """Numba would load damaged machine code as it is."""
+
+    def checksum() -> bytes:
+        return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(folder.rglob("*.nb[ci]")))).digest()
+
+    recorded = folder.with_suffix(".sha256")
+    if not recorded.exists() or recorded.read_bytes() != checksum():
+        shutil.rmtree(folder)
+    yield
+    recorded.write_bytes(checksum())
 
 
 def _source_folders(function: Callable[..., Any]) -> frozenset[Path]:
