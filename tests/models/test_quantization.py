@@ -129,9 +129,17 @@ def test_a_tied_model_that_stores_its_head_in_fp8(tmp_path, with_embedding):
 
 @pytest.mark.parametrize("quantization", ["fp8", "int8"])
 @pytest.mark.parametrize("family", ["llama-biased", "swiftkv", "qwen3.5-moe"])
-def test_quantising_at_load(tmp_path, family, quantization):
+def test_quantising_at_load(tmp_path, monkeypatch, family, quantization):
+    monkeypatch.setattr("polyport.checkpoint.tensors.TensorSource.values_at_once", 3000)
     options = {"speculative_config": {"method": "mtp"}} if family == "qwen3.5-moe" else {}
     assert quantization in check(RoundedAtLoad(tmp_path, quantization), family, quantization=quantization, **options)
+
+
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_on_the_cpus_own_kernels(blocks, tmp_path, quantization):
+    """They pack the weights their own way, and round the inputs of int8."""
+    checkpoints = RoundedAtLoad(tmp_path, quantization) if quantization else blocks
+    check(checkpoints, "qwen3", 0.15 if quantization else 3e-4, backend=None, quantization=quantization)
 
 
 def test_mtp_heads(blocks):
@@ -161,8 +169,9 @@ SHIFT = {"ulysses_sequence_parallel_size": 2, "enable_shift_parallel": True, "sh
     ("family", "layout"),
     [("qwen3.5-moe", {"tensor_parallel_size": 2}), ("llama", SHIFT), ("qwen3", {"pipeline_parallel_size": 2})],
 )
-def test_ranks_have_what_one_process_would(blocks, tmp_path, family, layout):
-    """The shards of 48 and of 16 columns cut blocks of 32."""
+def test_ranks_have_what_one_process_would(blocks, tmp_path, monkeypatch, family, layout):
+    """The shards of 48 and of 16 columns cut blocks of 32. Rank 0 reads in small pieces."""
+    monkeypatch.setattr("polyport.checkpoint.tensors.TensorSource.values_at_once", 3000)
     assert "linear [fp8" in check(blocks, family, **layout)
     check(RoundedAtLoad(tmp_path, "fp8"), family, quantization="fp8", **layout)
 

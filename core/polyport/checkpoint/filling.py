@@ -11,7 +11,7 @@ from polyport.checkpoint.tensors import TensorSource
 from polyport.layers.model import Model
 from polyport.platform import Platform
 from polyport.progress import progress_bar
-from polyport.quantization import FP8
+from polyport.quantization import FP8, Quantization
 from polyport.weights import Selection, Shape, Weight, WeightLayout
 
 
@@ -28,23 +28,34 @@ def _fill(weight: Weight, source: TensorSource, platform: Platform) -> None:
     whole, quantization, device = weight.whole or weight, weight.quantization, platform.device
     if quantization and quantization.dtype == FP8 and platform.fp8_cache_dtype is None:
         weight.layout = _Fp8AsBytes(torch.arange(256, dtype=torch.uint8).view(FP8).half().to(device))
-
-    def read(share: Selection, shape: Shape, dtype: torch.dtype) -> Tensor:
-        return source.copy(whole, share, weight.layout.staging(shape, dtype, device), platform.copy_in)
-
-    if quantization and source.stores_fp8(whole):
-        values = read(weight.share, weight.shape, torch.uint8).view(quantization.dtype)
-        weight.fill_encoded(values, source.scales(whole, weight.share, quantization.block).to(device))
-    elif quantization and not quantization.block and weight.share.columns is not None:
-        # Scales are found over whole rows, so a model is the same however it is split.
-        values, scales = quantization.encode(
-            read(Selection(weight.share.rows), (weight.shape[0], whole.shape[1]), weight.dtype)
-        )
-        own = weight.layout.staging(weight.shape, torch.uint8, device)
-        selected(values.view(torch.uint8), Selection(None, weight.share.columns), own)
-        weight.fill_encoded(own.view(quantization.dtype), scales)
+    target = weight.layout.staging(weight.shape, torch.uint8 if quantization else weight.dtype, device)
+    if not quantization:
+        weight.fill(source.copy(whole, weight.share, target, platform.copy_in))
+        return
+    if source.stores_fp8(whole):
+        source.copy(whole, weight.share, target, platform.copy_in)
+        scales = source.scales(whole, weight.share, quantization.block).to(device)
     else:
-        weight.fill(read(weight.share, weight.shape, weight.dtype))
+        scales = _encode(weight, quantization, source, target, platform)
+    weight.fill_encoded(target.view(quantization.dtype), scales)
+
+
+def _encode(
+    weight: Weight, quantization: Quantization, source: TensorSource, target: Tensor, platform: Platform
+) -> Tensor:
+    """A few rows at a time. Returns the scales. One for a row is found before the row is split among ranks."""
+    whole, (rows, columns) = weight.whole or weight, weight.share
+    before, after = (columns, None) if quantization.block else (None, columns)
+    width = (weight if quantization.block else whole).shape[1]
+    step = max(source.values_at_once // width, 1)
+    pieces = [rows] if step >= len(target) else (torch.arange(len(target)) if rows is None else rows).split(step)
+    scales = target.new_empty((len(target), quantization.blocks(width)), dtype=quantization.scale_dtype)
+    dense = weight.layout.staging((min(step, len(target)), width), weight.dtype, platform.device)
+    for own, place, own_scales in zip(pieces, target.split(step), scales.split(step), strict=True):
+        piece = source.copy(whole, Selection(own, before), dense[: len(place)], platform.copy_in)
+        values, own_scales[:] = quantization.encode(piece)
+        selected(values.view(torch.uint8), Selection(None, after), place)
+    return scales
 
 
 @dataclass(frozen=True)

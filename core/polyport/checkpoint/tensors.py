@@ -35,6 +35,9 @@ _FUSED_ENDINGS = ("experts.gate_up_proj.weight", "experts.down_proj.weight")
 
 
 class TensorSource:
+    values_at_once = 2**24
+    """How much of a weight to ask for, where the whole is not needed at once."""
+
     def copy(self, whole: Weight, share: Selection, target: Tensor, copy: Copy = Tensor.copy_) -> Tensor:
         """Put that share of the weight into the dense target, and return it. A target of bytes takes stored FP8."""
         raise NotImplementedError
@@ -49,6 +52,8 @@ class TensorSource:
 
 class RandomTensors(TensorSource):
     """Each weight has its own seed, so a model is the same however it is split."""
+
+    values_at_once = 2**62  # any part costs as much as the whole
 
     def __init__(self, seed: int) -> None:
         self._seed = seed
