@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 FP8 = torch.float8_e4m3fn
 _VALUES_AT_ONCE = 2**22
@@ -36,10 +35,10 @@ class Quantization:
         values = torch.empty_like(dense, dtype=self.dtype)
         scales = dense.new_empty((rows, self.blocks(columns)), dtype=self.scale_dtype)
         for own, own_values, own_scales in zip(*_in_pieces(dense, values, scales), strict=True):
-            blocks = self._in_blocks(own)
-            own_scales.copy_(blocks.abs().amax(2).clamp(min=1e-30) / largest)
-            exact = (blocks / own_scales[:, :, None]).flatten(1)[:, :columns].clamp(-largest, largest)
-            own_values.copy_(exact if is_float else exact.round())
+            blocks = self._in_blocks(own)  # a copy, changed in place: more of them would fragment the heap
+            own_scales.copy_(blocks.amax(2).maximum(-blocks.amin(2)).clamp(min=1e-30) / largest)
+            exact = blocks.div_(own_scales[:, :, None]).clamp_(-largest, largest).flatten(1)[:, :columns]
+            own_values.copy_(exact if is_float else exact.round_())
         return values, scales
 
     def decode(self, values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
@@ -50,7 +49,9 @@ class Quantization:
 
     def _in_blocks(self, matrix: Tensor) -> Tensor:
         block = self.block or matrix.shape[1]
-        return functional.pad(matrix.float(), (0, -matrix.shape[1] % block)).unflatten(1, (-1, block))
+        padded = matrix.new_zeros((len(matrix), self.blocks(matrix.shape[1]) * block), dtype=torch.float32)
+        padded[:, : matrix.shape[1]] = matrix
+        return padded.unflatten(1, (-1, block))
 
 
 def _in_pieces(*matrices: Tensor) -> list[tuple[Tensor, ...]]:
