@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from polyport import LLM, PolyportError
-from polyport_backends.cpu.tiles import HAS_PAIR_PRODUCTS
+from polyport_backends.cpu.vectors import HAS_PAIR_PRODUCTS
 from polyport_platforms.cpu import tiles_granted
 from standins.amx import emulated
 from support.vendor_checks import assert_conforms, assert_llama_matches
@@ -27,7 +27,7 @@ def test_cases_and_engine(checkpoints):
     assert kernels == {"Product", "MixExperts", "PromptAttention", "DenseAttention"}
     assert "amx.Product" in explanation
     assert "amx.PromptAttention" in explanation
-    assert REAL or state.calls["tdpbf16ps"] > 1000
+    assert REAL or min(state.calls["tdpbf16ps"], state.calls["tdpbsud"]) > 1000
 
 
 @pytest.mark.skipif(REAL, reason="this CPU has AMX")
@@ -42,11 +42,12 @@ def test_it_compiles_to_tile_instructions():
 from numba import types
 from polyport_backends.amx.tiles import multiply
 floats, halves = types.CPointer(types.float32), types.CPointer(types.uint16)
-multiply.compile((floats, types.int64, halves, types.int64, floats, types.boolean, halves))
-print(multiply.inspect_asm(multiply.signatures[0]))
+for panel in (halves, types.CPointer(types.int8)):
+    multiply.compile((floats, types.int64, panel, types.int64, floats, types.boolean, halves, types.int64, types.int64))
+print(*multiply.inspect_asm().values())
 """
-    features = "+avx2,+fma,+avx512f,+avx512bw,+avx512vl,+avx512bf16,+amx-tile,+amx-bf16"
+    features = "+avx2,+fma,+avx512f,+avx512bw,+avx512vl,+avx512bf16,+avx512vnni,+amx-tile,+amx-bf16,+amx-int8"
     environment = os.environ | {"NUMBA_CPU_NAME": "sapphirerapids", "NUMBA_CPU_FEATURES": features}
     assembly = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True).stdout
-    assert assembly.count("tdpbf16ps") >= 6
+    assert min(assembly.count("tdpbf16ps"), assembly.count("tdpbsud")) >= 6
     assert all(name in assembly for name in ("ldtilecfg", "tileloadd", "tilestored", "tilerelease"))

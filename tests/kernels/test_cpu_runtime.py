@@ -14,10 +14,11 @@ from polyport.batch import RowKind
 from polyport.conformance.batches import Extent
 from polyport.conformance.trial import make_scene, trial
 from polyport.engine.drafts import Drafter
-from polyport.ops import DeltaRule, Experts, PagedAttention
+from polyport.ops import Add, CacheWrite, DeltaRule, Experts, Linear, PagedAttention, Rope
+from polyport.quantization import CASES, FP8, SCHEMES, Quantization
 from polyport.registry.discovery import open_platform
-from polyport.registry.kernel import Candidate
-from polyport_backends.cpu import DecodeAttention, MixExperts, Recur
+from polyport.registry.kernel import Candidate, line_up
+from polyport_backends.cpu import DecodeAttention, DecodeLayer, MixExperts, PrepareHeads, Product, Recur
 from polyport_backends.cpu.rowwise import Rows, Sum
 from polyport_backends.cpu.vectors import FLOAT32
 from polyport_platforms.cpu import native
@@ -90,7 +91,7 @@ def test_the_longest_verify_step_in_a_window():
 def scene_and_run(kernel, ops, extent):
     platform = open_platform("cpu")
     scene, built = make_scene(Candidate("cpu", kernel, ops), platform, [extent]), kernel(ops, platform)
-    return scene, lambda: built.run(scene.batch, scene.steps, *scene.inputs)[0]
+    return scene, lambda: built.run(built.plan(scene.batch), line_up(ops, scene.steps), *scene.inputs)[0]
 
 
 def test_broken_router_logits_harm_no_other_row():
@@ -109,6 +110,70 @@ def test_packed_experts_give_back_their_rows():
         weight.fill(dense)
         assert torch.equal(weight.dense(), dense)
         assert torch.equal(weight.rows(some), dense[some])
+
+
+@pytest.mark.parametrize("scheme", SCHEMES.values(), ids=SCHEMES)
+def test_packed_8_bit_weights_stand_for_the_same_values(scheme):
+    op = Linear(dtype=torch.bfloat16, in_features=150, out_features=70, quantization=scheme)
+    weight, dense, some = op.declare_weights()["weight"], torch.randn(70, 150), torch.tensor([69, 0, 33])
+    weight.layout = Product.matrix_layout(op, open_platform("cpu"))
+    weight.fill(dense)
+    expected = scheme.decode(*scheme.encode(dense), torch.bfloat16)
+    assert torch.equal(weight.dense(), expected)
+    assert torch.equal(weight.rows(some), expected[some])
+
+
+@pytest.mark.parametrize("scheme", [None, *CASES[:3], Quantization(FP8, block=48)])
+def test_products_over_many_blocks_of_rows_and_stretches_of_depth(scheme):
+    op = Linear(dtype=torch.bfloat16, in_features=2100, out_features=70, quantization=scheme)
+    candidate = Candidate("cpu", Product, (None, op, None, None, None))
+    assert trial(candidate, open_platform("cpu"), [Extent(RowKind.FRESH, 500, 500)]) is None
+
+
+def test_int8_logits_lose_little_to_an_outlier_and_keep_a_nan():
+    op = Linear(
+        dtype=torch.bfloat16, in_features=64, out_features=40, float32_output=True, quantization=SCHEMES["int8"]
+    )
+    scene, run = scene_and_run(Product, (None, op, None, None, None), Extent(RowKind.FRESH, 2, 2))
+    [x], weight = scene.inputs, scene.steps[0].weights["weight"]
+    weight.dtype = torch.float32
+    weight.fill(weight.dense().index_fill(1, torch.tensor([3]), 0))
+    x[0, 3], x[1, 50] = 200, torch.nan
+    assert (run()[0] - weight.dense() @ x[0].float()).abs().max() < 0.02
+    assert run()[1].isnan().all()
+
+
+def test_a_product_whose_residual_is_its_own_input():
+    op, add = Linear(dtype=torch.float32, in_features=256, out_features=256), Add(dtype=torch.float32, width=256)
+    platform, ops = open_platform("cpu"), (None, op, None, None, add)
+    scene = make_scene(Candidate("cpu", Product, ops), platform, [Extent(RowKind.FRESH, 3, 3)])
+    x = scene.inputs[0]
+    expected = x + x @ scene.steps[0].weights["weight"].dense().T
+    torch.testing.assert_close(Product(ops, platform).run(scene.batch, line_up(ops, scene.steps), x, x)[0], expected)
+
+
+def test_the_fp8_cache_rounds_every_bfloat16_as_torch_does():
+    op = CacheWrite(dtype=torch.bfloat16, heads=1, kv_heads=1, head_dim=256, cache_dtype=FP8)
+    scene, run = scene_and_run(PrepareHeads, (None, None, op), Extent(RowKind.FRESH, 256, 256))
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16).nan_to_num(0).view(256, 1, 256)
+    scene.inputs[2].copy_(every)
+    scene.cache.scales.fill_(1)
+    run()
+    stored = scene.cache.values.view(torch.uint8).flatten(0, 1)[scene.batch.slots]
+    assert torch.equal(stored, every.clamp(-448, 448).to(FP8).view(torch.uint8))
+
+
+@pytest.mark.parametrize("threads", [2, 5])
+def test_a_long_context_in_pieces_is_merged_at_every_run(threads):
+    heads = {"dtype": torch.float32, "heads": 3, "kv_heads": 1, "head_dim": 32}
+    ops = None, Rope(**heads, theta=1e4, max_positions=4096), CacheWrite(**heads), PagedAttention(**heads, scale=0.2)
+    platform, extents = open_platform("cpu"), [Extent(RowKind.VERIFY, 20, 650), Extent(RowKind.VERIFY, 3, 300)]
+    platform.parallelism = threads
+    assert trial(Candidate("cpu", DecodeLayer, ops), platform, extents) is None
+    scene, kernel = make_scene(Candidate("cpu", DecodeLayer, ops), platform, extents), DecodeLayer(ops, platform)
+    plan, steps = kernel.plan(scene.batch), line_up(ops, scene.steps)
+    outputs = [kernel.run(plan, steps, *(x.clone() for x in scene.inputs))[0] for _ in range(3)]
+    assert torch.equal(outputs[0], outputs[2])
 
 
 def test_a_state_that_only_decays_never_turns_subnormal():

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from polyport_backends.cpu.vectors import FEATURES
+
 TESTS = Path(__file__).parents[1]
 
 
@@ -32,3 +34,23 @@ def test_cpu_kernels_without_avx512(dtype):
     command = ("-m", "polyport", "conformance", "--device", "cpu", "--backend", "cpu", "--dtype", dtype, "--json")
     [report] = json.loads(python(*command, **haswell, OMP_NUM_THREADS="1"))
     assert report["passed"] > 200
+
+
+@pytest.mark.skipif("+avxvnni" not in FEATURES, reason="needs AVX-VNNI")
+def test_int8_on_256_bit_vnni():
+    alder_lake = {"NUMBA_CPU_NAME": "alderlake", "NUMBA_CPU_FEATURES": "+sse2,+avx,+avx2,+fma,+f16c,+avxvnni"}
+    script = """
+import torch
+from polyport.batch import RowKind
+from polyport.conformance.batches import Extent
+from polyport.conformance.trial import trial
+from polyport.ops import Linear
+from polyport.quantization import SCHEMES
+from polyport.registry.discovery import open_platform
+from polyport.registry.kernel import Candidate
+from polyport_backends.cpu import Product
+op = Linear(dtype=torch.bfloat16, in_features=1100, out_features=70, quantization=SCHEMES["int8"])
+cpu, candidate = open_platform("cpu"), Candidate("cpu", Product, (None, op, None, None, None))
+print(Product.matrix_layout(op, cpu).group, *(trial(candidate, cpu, [Extent(RowKind.FRESH, n, n)]) for n in (1, 5)))
+"""
+    assert python("-c", script, **alder_lake).split() == ["4", "None", "None"]

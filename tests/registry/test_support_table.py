@@ -8,7 +8,7 @@ import torch
 
 from polyport.conformance.kit import cases_of, support_table, supported
 from polyport.registry.discovery import find_backends, open_platform
-from polyport_backends.cpu.tiles import HAS_PAIR_PRODUCTS
+from polyport_backends.cpu.vectors import HAS_PAIR_PRODUCTS
 from standins import amx, ascend, iluvatar, musa, nvidia, rocm, xpu
 from support.platforms import InterpretedPlatform
 

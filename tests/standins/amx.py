@@ -64,6 +64,14 @@ def tdpbf16ps(sums, left, right):
         _tile(sums).view(np.float32)[:] += a @ b.reshape(len(b), -1, 2).transpose(0, 2, 1).reshape(2 * len(b), -1)
 
 
+def tdpbsud(sums, left, right):
+    """Signed bytes on the left, unsigned on the right, and int32 sums."""
+    require(len({sums, left, right}) == 3, "the three tiles must differ")
+    a, b, c = _tile(left).view(np.int8).astype(np.int32), _tile(right).astype(np.int32), _tile(sums).view(np.int32)
+    require((len(c), a.shape[1], 4 * c.shape[1]) == (len(a), 4 * len(b), b.shape[1]), "the tiles' shapes do not agree")
+    c += a @ b.reshape(len(b), -1, 4).transpose(0, 2, 1).reshape(4 * len(b), -1)
+
+
 def _callback(function):
     def guarded(*operands):
         STATE.calls[function.__name__] += 1
@@ -76,7 +84,7 @@ def _callback(function):
 
 
 _CALLBACKS = {
-    f.__name__: _callback(f) for f in (ldtilecfg, tilerelease, tilezero, tileloadd64, tilestored64, tdpbf16ps)
+    f.__name__: _callback(f) for f in (ldtilecfg, tilerelease, tilezero, tileloadd64, tilestored64, tdpbf16ps, tdpbsud)
 }
 
 

@@ -1,6 +1,6 @@
 """Numba kernels for CPUs. One source serves AVX-512 BF16, and through LLVM's vectors every other instruction set."""
 
-from polyport_backends.cpu.decode import DecodeAttention
+from polyport_backends.cpu.decode import DecodeAttention, DecodeLayer
 from polyport_backends.cpu.experts import MixExperts
 from polyport_backends.cpu.gates import ApplyGate, ApplyScale
 from polyport_backends.cpu.lora import Adapt
@@ -13,7 +13,7 @@ from polyport_backends.cpu.rowwise import Activate, ActivatePlainly, Normalise, 
 from polyport_backends.cpu.sampling import Sampler
 
 KERNELS = (
-    Product, Lookup, PrepareHeads, DecodeAttention, PromptAttention, DenseAttention, Normalise, Activate,
+    Product, Lookup, PrepareHeads, DecodeLayer, DecodeAttention, PromptAttention, DenseAttention, Normalise, Activate,
     ActivatePlainly, Sum, ApplyGate, ApplyScale, Convolve, Recur, MixExperts, Sampler, MaskTokens, Adapt,
     NormaliseAllHeads,
 )  # fmt: skip

@@ -1,46 +1,56 @@
 """Attention for a few tokens per sequence, straight from the pages. Contexts are split if there are cores to spare.
 
 Keys lie along the lanes. The queries of one KV head, of all of a sequence's rows, are the left operand, so a draft
-shares the reading and turning of the keys, and adds only its arithmetic.
+shares the reading of keys and values, and adds only its arithmetic. It is one call, which may also do the head norm,
+the rope and the cache write: each piece writes the new keys that fall in it, and the last to finish merges them all.
 """
 
 import math
+from collections.abc import Iterator
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from polyport.batch import Batch, RowKind
-from polyport.ops import PagedAttention, Tensors
+from polyport.ops import CacheWrite, HeadNorm, PagedAttention, Rope, Tensors
 from polyport.platform import Platform
 from polyport.registry.kernel import Claim, Ops, Steps
 from polyport_backends.cpu.heads import (
     LOWEST,
+    PAGING_FIELDS,
     SCORING_FIELDS,
     Attending,
     AttentionKernel,
     page_start,
     shape_scores,
     sink_score,
+    softmax_exp2,
 )
-from polyport_backends.cpu.tiles import (
-    MOST_WORDS,
-    PANEL,
-    PITCH,
-    as_operand,
-    as_words,
-    copy_to_operand,
-    group_of,
-    multiply,
+from polyport_backends.cpu.kernel import stored_dtype
+from polyport_backends.cpu.operands import MOST_WORDS, PITCH, as_operand, copy_to_operand, per_word
+from polyport_backends.cpu.panels import PANEL
+from polyport_backends.cpu.rotary import (
+    ROPE_FIELDS,
+    Preparation,
+    PrepareHeads,
+    fetch_key,
+    padded_head,
+    prepare_key,
+    rotate,
 )
+from polyport_backends.cpu.tiles import dots, multiply, multiply_strided
 from polyport_backends.cpu.vectors import (
     INFINITY,
     LANES,
     Address,
     ahead,
     at,
+    bytes_of,
     exp2,
     if_less,
     int32s,
+    int64s,
     lane_max,
     lane_numbers,
     lane_sum,
@@ -48,17 +58,22 @@ from polyport_backends.cpu.vectors import (
     load_until,
     maximum,
     prefetch,
+    retyped,
     splat,
     store,
     store_until,
     transpose,
 )
-from polyport_platforms.cpu.native import inlined
+from polyport_platforms.cpu.native import fetch_add, inlined, outlined
 
 _STATE = 2 * LANES
 """After a head's sums come a vector of its running totals, and one that starts with its peak."""
-_KEYS, _MOST_QUERIES = 64, 48
+_KEYS, _MOST_QUERIES = 128, 48
 """Taken at once."""
+_FEW_QUERIES = 4
+"""For more, it pays to turn the keys into a panel."""
+_SHORTEST_PIECE = 128
+"""Merging costs as much as this many keys."""
 _BLOCK = _MOST_QUERIES * PANEL
 """Scores and sums are in blocks of [query, PANEL], as the multiplier leaves them."""
 # Where each buffer starts in a thread's scratch.
@@ -69,7 +84,15 @@ _ROWS = _WEIGHTS + _MOST_QUERIES * PITCH
 _SCORES = _ROWS + LANES * PITCH
 _SUMS = _SCORES + _KEYS * _MOST_QUERIES
 _TOTALS = _SUMS + MOST_WORDS * _MOST_QUERIES
-_PEAKS, _POSITIONS, _SLOPES = (_TOTALS + (LANES + index) * _MOST_QUERIES for index in range(3))
+_PEAKS, _POSITIONS, _SLOPES, _STARTS, _HEAD = (_TOTALS + (LANES + index) * _MOST_QUERIES for index in range(5))
+
+
+class Decoding(NamedTuple):
+    attending: Attending
+    preparation: Preparation
+    """All zeros if the heads are ready."""
+    arrivals: int
+    """int64 [sequence, KV head]: the pieces that have finished. The last sets it back to 0."""
 
 
 @inlined
@@ -83,36 +106,65 @@ def _key_start(a: Attending, sequence: int, kv_head: int, key: int) -> int:
 
 
 @inlined
-def _fetch(a: Attending, heads: Address, step: int, steps: int) -> None:
-    """One step's share of 16 tokens, in the order of memory. Pages are too scattered for the CPU to foresee."""
-    for token in range(LANES * step // steps, LANES * (step + 1) // steps):
-        for channel in range(0, a.dim, LANES * group_of(heads)):
-            prefetch(heads, token * a.k_token + channel)
+def _locate(a: Attending, sequence: int, kv_head: int, first: int, stop: int, starts: Address, stored: Address) -> None:
+    """Where each 16 of the next keys start, and after `stop` the last again.
+
+    Pages are too scattered for the CPU to foresee. One touch of each lets it translate their addresses all at once.
+    """
+    start = 0
+    for index in range(_KEYS // LANES):
+        if first + index * LANES < stop:
+            start = _key_start(a, sequence, kv_head, first + index * LANES)
+            prefetch(at(a.k, stored, start), 0)
+            prefetch(at(a.v, stored, start), 0)
+        starts[index] = start
 
 
 @inlined
-def _turn_keys(a: Attending, k: Address, v: Address, panel: Address, scratch: Address) -> None:
-    """16 keys of one page go into half of a panel, while their values are fetched. Unwritten ones are masked later."""
-    group = group_of(as_operand(scratch, k))
-    if a.dim % (group * LANES):
-        for key in range(LANES):
-            copy_to_operand(ahead(k, key * a.k_token), a.dim, ahead(scratch, _ROWS + key * PITCH))
-    steps = -(-a.dim // (group * LANES))
-    for step in range(steps):
-        _fetch(a, v, step, steps)
-        word = step * LANES
-        if a.dim % (group * LANES):
-            transpose(ahead(scratch, _ROWS + word), PITCH, ahead(panel, word * PANEL), PANEL)
+def _fetch(heads: Address, stride: int, dim: int, first: int, stop: int) -> None:
+    for token in range(first, stop):
+        index = 0
+        while index < dim:
+            prefetch(heads, token * stride + index)
+            index += 64 // bytes_of(heads)
+
+
+@outlined
+def _score(
+    k: Address, stride: int, dim: int, key: int, last: bool, queries: int, v: Address, v_stride: int, scratch: Address,
+    like: Address,
+) -> None:  # fmt: skip
+    """The products with 16 keys, as rows that fill whole vectors, while their values are fetched.
+
+    Unwritten ones are masked later.
+    """
+    scores, panel = ahead(scratch, _SCORES + key // PANEL * _BLOCK), ahead(scratch, _PANEL)
+    if queries <= _FEW_QUERIES:
+        for query in range(queries):
+            _fetch(
+                v, v_stride, dim, query * _FEW_QUERIES, LANES if query + 1 == queries else (query + 1) * _FEW_QUERIES
+            )
+            q = as_operand(ahead(scratch, _QUERIES + query * PITCH), like)
+            store(scores, query * PANEL + key % PANEL, dots(q, k, stride, dim))
+        return
+    _fetch(v, v_stride, dim, 0, LANES)
+    for word in range(0, -(-dim // per_word(like)), LANES):
+        target = ahead(panel, word * PANEL + key % PANEL)
+        if per_word(like) == 2:
+            transpose(ahead(retyped(k, scratch), word), stride // 2, target, PANEL)
         else:
-            transpose(ahead(as_words(k), word), a.k_token // group, ahead(panel, word * PANEL), PANEL)
+            transpose(ahead(k, word), stride, target, PANEL)
+    if key % PANEL or last:
+        multiply(ahead(scratch, _QUERIES), queries, as_operand(panel, like), dim + dim % 2, scores, False, like)
 
 
 @inlined
-def _reweigh(a: Attending, query: int, first: int, count: int, edge: bool, scratch: Address) -> None:
+def _reweigh(a: Attending, query: int, first: int, count: int, scratch: Address, like: Address) -> None:
     """Turn one query's products into weights, and scale down what it has summed before."""
     weights, slope = ahead(scratch, _WEIGHTS + query * PITCH), splat(scratch[_SLOPES + query])
     old_peak = peaks = splat(scratch[_PEAKS + query])
-    distance = scratch[_POSITIONS + query] - first - lane_numbers()
+    farthest = int(scratch[_POSITIONS + query]) - first
+    distance, edge = farthest - lane_numbers(), count % LANES or farthest > a.left or count - 1 - farthest > a.right
     for key in range(0, count, LANES):
         products = load(scratch, _SCORES + key // PANEL * _BLOCK + query * PANEL + key % PANEL)
         scores = shape_scores(a, products, distance, slope)
@@ -125,7 +177,7 @@ def _reweigh(a: Attending, query: int, first: int, count: int, edge: bool, scrat
     kept = exp2(old_peak - peak)
     total = load(scratch, _TOTALS + query * LANES) * kept
     for key in range(0, count, LANES):
-        weight = exp2(load(weights, key) - peak)
+        weight = softmax_exp2(load(weights, key) - peak, like)
         store(weights, key, weight)
         total += weight
     store(scratch, _TOTALS + query * LANES, total)
@@ -135,121 +187,222 @@ def _reweigh(a: Attending, query: int, first: int, count: int, edge: bool, scrat
         store(sums, LANES, load(sums, LANES) * kept)
 
 
-@inlined
-def _absorb(
-    a: Attending, sequence: int, kv_head: int, queries: int, first: int, stop: int, scratch: Address, like: Address
+@outlined
+def _score_copy(
+    k: Address, stride: int, dim: int, key: int, last: bool, queries: int, v: Address, scratch: Address, like: Address
 ) -> None:
-    """The queries take in the next keys from `first`, which is a multiple of 16."""
-    count, panel = min(_KEYS, stop - first), ahead(scratch, _PANEL)
-    # One touch of each upcoming page lets the CPU translate their addresses all at once.
-    for key in range(first + _KEYS, min(first + 2 * _KEYS, stop), LANES):
-        start = _key_start(a, sequence, kv_head, key)
-        prefetch(at(a.k, like, start), 0)
-        prefetch(at(a.v, like, start), 0)
+    rows = ahead(scratch, _ROWS)
+    for token in range(LANES):
+        copy_to_operand(ahead(k, token * stride), dim, ahead(rows, token * PITCH), like)
+    _score(as_operand(rows, like), PITCH * per_word(like), dim, key, last, queries, v, stride, scratch, like)
+
+
+@outlined
+def _padded_values(v: Address, stride: int, channels: int, scratch: Address) -> Address:
+    rows = retyped(ahead(scratch, _ROWS), v)
+    for index in range(0, LANES * PANEL, LANES):
+        store(rows, index, load_until(ahead(v, index // PANEL * stride), index % PANEL, channels))
+    return rows
+
+
+@outlined
+def _absorb(
+    arguments: Address, queries: int, first: int, count: int, starts: Address, upcoming: Address, scratch: Address,
+    like: Address, stored: Address,
+) -> None:  # fmt: skip
+    """The queries take in the keys from `first`, which is a multiple of 16, and the upcoming keys are fetched."""
+    a = arguments[0].attending
     for key in range(0, count, LANES):
-        start = _key_start(a, sequence, kv_head, first + key)
-        _turn_keys(a, at(a.k, like, start), at(a.v, like, start), ahead(panel, key % PANEL), scratch)
-        if key % PANEL or key + LANES >= count:
-            scores, depth = ahead(scratch, _SCORES + key // PANEL * _BLOCK), a.dim + a.dim % 2
-            multiply(ahead(scratch, _QUERIES), queries, as_operand(panel, like), depth, scores, False, like)
-    earliest, latest = scratch[_POSITIONS], scratch[_POSITIONS + queries - 1]
-    edge = count < _KEYS or first < latest - a.left or first + count - 1 > earliest + a.right
+        k, v, last = at(a.k, stored, starts[key // LANES]), at(a.v, stored, starts[key // LANES]), key + LANES >= count
+        if a.dim % (per_word(like) * LANES) or bytes_of(stored) == 1:
+            _score_copy(k, a.k_token, a.dim, key, last, queries, v, scratch, like)
+        else:
+            _score(retyped(k, like), a.k_token, a.dim, key, last, queries, v, a.k_token, scratch, like)
     for query in range(queries):
-        _reweigh(a, query, first, count, edge, scratch)
-    for channel in range(0, a.dim, PANEL):
-        for key in range(0, count, LANES):
-            v = at(a.v, like, _key_start(a, sequence, kv_head, first + key))
-            upcoming = at(a.k, like, _key_start(a, sequence, kv_head, min(first + key + _KEYS, (stop - 1) & -LANES)))
-            _fetch(a, upcoming, channel // PANEL, _padded(a.dim) // PANEL)
-            for token in range(LANES):
-                for lane in range(0, PANEL, LANES):
-                    value = load_until(ahead(v, token * a.k_token), channel + lane, a.dim)
-                    store(panel, (key + token) * PANEL + lane, value)
-        sums = ahead(scratch, _SUMS + channel // PANEL * _BLOCK)
-        multiply(ahead(scratch, _WEIGHTS), queries, panel, count, sums, True, scratch)
+        _reweigh(a, query, first, count, scratch, like)
+    for key in range(0, count, LANES):
+        for block in range(_padded(a.dim) // PANEL):
+            v, stride = at(a.v, stored, starts[key // LANES] + block * PANEL), a.k_token
+            if (block + 1) * PANEL > a.dim:
+                v, stride = _padded_values(v, stride, a.dim - block * PANEL, scratch), PANEL
+            weights, sums = ahead(scratch, _WEIGHTS + key), ahead(scratch, _SUMS + block * _BLOCK)
+            k = at(a.k, stored, upcoming[key // LANES] + block * PANEL)
+            multiply_strided(weights, queries, v, stride, min(LANES, count - key), sums, k)
 
 
-def _attend_piece(arguments: Address, task: int, scratch: Address, like: Address) -> None:
+@outlined
+def _absorb_all(
+    arguments: Address, sequence: int, kv_head: int, queries: int, first: int, stop: int, scratch: Address,
+    like: Address, stored: Address,
+) -> None:  # fmt: skip
+    """In nearly equal runs, so that each fetches about as much as the next will read."""
+    a, runs = arguments[0].attending, max(-(-(stop - first) // _KEYS), 1)
+    starts, step = retyped(ahead(scratch, _STARTS), int64s(0)), max(-(-(stop - first) // (runs * LANES)), 1) * LANES
+    upcoming = ahead(starts, _KEYS // LANES)
+    _locate(a, sequence, kv_head, first, min(first + step, stop), starts, stored)
+    for key in range(first, stop, step):
+        if key + step < stop or sequence + 1 == a.sequences:
+            _locate(a, sequence, kv_head, min(key + step, (stop - 1) & -LANES), stop, upcoming, stored)
+        else:  # this thread will most likely take the next sequence
+            _locate(a, sequence + 1, kv_head, 0, int32s(a.contexts)[sequence + 1], upcoming, stored)
+        _absorb(arguments, queries, key, min(step, stop - key), starts, upcoming, scratch, like, stored)
+        starts, upcoming = upcoming, starts
+
+
+@inlined
+def _state(a: Attending, row: int, head: int, piece: int, floats: Address) -> Address:
+    return at(a.work, floats, ((row * a.pieces + piece) * a.kv_heads * a.group + head) * (_padded(a.dim) + _STATE))
+
+
+@outlined
+def _merge(arguments: Address, row: int, head: int, pieces: int, scratch: Address, like: Address) -> None:
+    a = arguments[0].attending
+    dim = _padded(a.dim)
+    peak = sink = sink_score(a, head, like) if a.sinks else -INFINITY
+    for piece in range(pieces):
+        peak = max(peak, _state(a, row, head, piece, scratch)[dim + LANES])
+    totals = exp2(splat(sink - peak)) * (1 / LANES) if a.sinks else splat(0.0)
+    for piece in range(pieces):
+        state = _state(a, row, head, piece, scratch)
+        share = splat(1.0) if state[dim + LANES] == peak else exp2(splat(state[dim + LANES] - peak))
+        store(scratch, piece * LANES, share)
+        totals += share * load(state, dim)
+    out, scale = at(a.out, like, (row * a.kv_heads * a.group + head) * a.dim), a.v_scale / max(lane_sum(totals), 1e-30)
+    for channel in range(0, a.dim, LANES):
+        sums = splat(0.0)
+        for piece in range(pieces):
+            sums += load(scratch, piece * LANES) * load(_state(a, row, head, piece, scratch), channel)
+        store_until(out, channel, a.dim, sums * scale)
+
+
+@outlined
+def _write_key(arguments: Address, row: int, kv_head: int, scratch: Address, like: Address, stored: Address) -> None:
+    p = arguments[0].preparation
+    prepare_key(p, row, kv_head, padded_head(p.dim, ahead(scratch, _HEAD)), like, stored)
+
+
+@outlined
+def _begin(arguments: Address, query: int, row: int, head: int, position: int, scratch: Address, like: Address) -> None:
+    a, p = arguments[0].attending, arguments[0].preparation
+    q = at(a.q, like, row * a.q_row + head * a.q_head)
+    if p.table or p.q_gain:  # other pieces read it too, so it cannot change in place
+        rotate(p, q, p.q_gain, row, padded_head(a.dim, ahead(scratch, _HEAD)), retyped(ahead(scratch, _ROWS), like))
+        q = retyped(ahead(scratch, _ROWS), like)
+    copy_to_operand(q, a.dim, ahead(scratch, _QUERIES + query * PITCH), like)
+    scratch[_PEAKS + query], scratch[_POSITIONS + query] = LOWEST, position
+    scratch[_SLOPES + query] = at(a.slopes, scratch, head)[0] if a.slopes else 0.0
+    store(scratch, _TOTALS + query * LANES, 0.0)
+    for block in range(_padded(a.dim) // PANEL):
+        store(scratch, _SUMS + block * _BLOCK + query * PANEL, 0.0)
+        store(scratch, _SUMS + block * _BLOCK + query * PANEL + LANES, 0.0)
+
+
+@outlined
+def _end(arguments: Address, query: int, row: int, head: int, piece: int, scratch: Address) -> None:
+    a = arguments[0].attending
+    dim, state = _padded(a.dim), _state(a, row, head, piece, scratch)
+    for channel in range(0, dim, LANES):
+        store(state, channel, load(scratch, _SUMS + channel // PANEL * _BLOCK + query * PANEL + channel % PANEL))
+    store(state, dim, load(scratch, _TOTALS + query * LANES))
+    state[dim + LANES] = scratch[_PEAKS + query]
+
+
+@outlined
+def _fetch_first(
+    arguments: Address, row: int, kv_head: int, sequence: int, first: int, stop: int, like: Address, stored: Address
+) -> None:
+    """Some keys, and one row's heads, which another core may have made."""
+    a = arguments[0].attending
+    _fetch(at(a.q, like, row * a.q_row + kv_head * a.group * a.q_head), a.q_head, a.dim, 0, a.group)
+    if arguments[0].preparation.slots:
+        fetch_key(arguments[0].preparation, row, kv_head, like, stored)
+    for key in range(first, stop, LANES):
+        _fetch(at(a.k, stored, _key_start(a, sequence, kv_head, key)), a.k_token, a.dim, 0, LANES)
+
+
+def _attend_piece(arguments: Address, task: int, scratch: Address, like: Address, stored: Address) -> None:
     """Sequences vary fastest, so that every thread gets its share of the long ones and of the padding."""
-    a = arguments[0]
+    d, a = arguments[0], arguments[0].attending
     sequence, (kv_head, piece) = task % a.sequences, divmod(task // a.sequences, a.pieces)
-    first_row, context, dim = int32s(a.starts)[sequence], int32s(a.contexts)[sequence], _padded(a.dim)
-    rows = int32s(a.starts)[sequence + 1] - first_row
+    first_row, context = int32s(a.starts)[sequence], int32s(a.contexts)[sequence]
+    rows, heads = int32s(a.starts)[sequence + 1] - first_row, range(kv_head * a.group, (kv_head + 1) * a.group)
     oldest = max(context - rows - a.left, 0) & -LANES
-    length = -(-(context - oldest) // (a.pieces * LANES)) * LANES
+    pieces = min(max((context - oldest) // _SHORTEST_PIECE, 1), a.pieces)
+    if piece >= pieces or not rows:
+        return
+    length = -(-(context - oldest) // (pieces * LANES)) * LANES
     first, stop = oldest + piece * length, min(oldest + (piece + 1) * length, context)
+    if first or not sequence or scratch[-1] != task:  # the task before did not foresee this one
+        _fetch_first(arguments, first_row, kv_head, sequence, first, min(first + _KEYS, stop), like, stored)
+    if sequence + 1 < a.sequences and int32s(a.starts)[sequence + 2] > first_row + rows:
+        _fetch_first(arguments, first_row + rows, kv_head, sequence + 1, 0, 0, like, stored)
+    scratch[-1] = task + 1
+    for key in range(max(first, context - rows), stop if d.preparation.slots else 0):
+        _write_key(arguments, first_row + rows - context + key, kv_head, scratch, like, stored)
     for first_query in range(0, rows * a.group, _MOST_QUERIES):
         queries = min(_MOST_QUERIES, rows * a.group - first_query)
         for query in range(queries):
             token, member = divmod(first_query + query, a.group)
-            head = kv_head * a.group + member
-            q = at(a.q, like, (first_row + token) * a.q_row + head * a.q_head)
-            copy_to_operand(q, a.dim, ahead(scratch, _QUERIES + query * PITCH))
-            scratch[_PEAKS + query], scratch[_POSITIONS + query] = LOWEST, context - rows + token
-            scratch[_SLOPES + query] = at(a.slopes, scratch, head)[0] if a.slopes else 0.0
-            store(scratch, _TOTALS + query * LANES, 0.0)
-            for channel in range(0, dim, LANES):
-                store(scratch, _SUMS + channel // PANEL * _BLOCK + query * PANEL + channel % PANEL, 0.0)
-        for key in range(first, stop, _KEYS):
-            _absorb(a, sequence, kv_head, queries, key, stop, scratch, like)
+            _begin(arguments, query, first_row + token, heads.start + member, context - rows + token, scratch, like)
+        _absorb_all(arguments, sequence, kv_head, queries, first, stop, scratch, like, stored)
         for query in range(queries):
             token, member = divmod(first_query + query, a.group)
-            index = (((first_row + token) * a.kv_heads + kv_head) * a.pieces + piece) * a.group + member
-            state = at(a.work, scratch, index * (dim + _STATE))
-            for channel in range(0, dim, LANES):
-                store(
-                    state, channel, load(scratch, _SUMS + channel // PANEL * _BLOCK + query * PANEL + channel % PANEL)
-                )
-            store(state, dim, load(scratch, _TOTALS + query * LANES))
-            state[dim + LANES] = scratch[_PEAKS + query]
-
-
-def _merge_pieces(arguments: Address, task: int, scratch: Address, like: Address) -> None:
-    """The heads of one KV head of one row."""
-    a = arguments[0]
-    dim = _padded(a.dim)
-    stride = a.group * (dim + _STATE)
-    for member in range(a.group):
-        states = at(a.work, scratch, task * a.pieces * stride + member * (dim + _STATE))
-        sink = sink_score(a, task % a.kv_heads * a.group + member, like) if a.sinks else -INFINITY
-        peak = sink
-        for piece in range(a.pieces):
-            peak = max(peak, states[piece * stride + dim + LANES])
-        total = math.exp2(sink - peak)
-        for piece in range(a.pieces):
-            scratch[piece] = math.exp2(states[piece * stride + dim + LANES] - peak)
-            total += scratch[piece] * lane_sum(load(states, piece * stride + dim))
-        for channel in range(0, a.dim, LANES):
-            sums = splat(0.0)
-            for piece in range(a.pieces):
-                sums += scratch[piece] * load(states, piece * stride + channel)
-            store_until(
-                at(a.out, like, (task * a.group + member) * a.dim), channel, a.dim, sums * (1 / max(total, 1e-30))
-            )
+            _end(arguments, query, first_row + token, heads.start + member, piece, scratch)
+    if pieces > 1:
+        if fetch_add(int64s(d.arrivals), sequence * a.kv_heads + kv_head, 1) < pieces - 1:
+            return
+        int64s(d.arrivals)[sequence * a.kv_heads + kv_head] = 0
+    for row in range(first_row, first_row + rows):
+        for head in heads:
+            _merge(arguments, row, head, pieces, scratch, like)
 
 
 class DecodeAttention(AttentionKernel):
-    claims = (Claim(PagedAttention, *SCORING_FIELDS, "layout", "page_size"),)
+    claims: ClassVar[tuple[Claim, ...]] = (Claim(PagedAttention, *SCORING_FIELDS, *PAGING_FIELDS),)
     kinds = RowKind.DECODE | RowKind.VERIFY
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
         super().__init__(ops, platform)
-        self._attend, self._merge = self.task(_attend_piece, Attending), self.task(_merge_pieces, Attending)
+        self._task = self.task(_attend_piece, Decoding, stored_dtype(self.op))
 
-    def plan(self, batch: Batch) -> tuple[Batch, Tensor]:
-        [op], threads = self.ops, self.team.threads
+    def plan(self, batch: Batch) -> tuple[Batch, Tensor, Tensor]:
+        op, threads = self.op, self.team.threads
         # All but one of a recorded verify step's sequences may be padding.
         groups = op.kv_heads * (1 if RowKind.VERIFY in batch.kind else batch.sequences)
         pieces = 1 if groups >= 4 * threads else threads // math.gcd(groups, threads)
-        state = op.head_dim + -op.head_dim % PANEL + _STATE
-        return batch, self.team.empty((batch.rows, op.kv_heads, pieces, op.heads // op.kv_heads, state), torch.float32)
-
-    def run(self, plan: tuple[Batch, Tensor], steps: Steps, *tensors: Tensor) -> Tensors:
-        batch, states = plan
-        rows, kv_heads, pieces = states.shape[:3]
-        arguments, out = self.describe(batch, steps[0], tensors, states, pieces)
-        self.team.run(
-            self._attend.call(kv_heads * pieces * batch.sequences, arguments),
-            self._merge.call(rows * kv_heads, arguments),
+        states = self.team.empty(
+            (batch.rows, pieces, op.heads, op.head_dim + -op.head_dim % PANEL + _STATE), torch.float32
         )
+        return batch, states, torch.zeros(batch.sequences, op.kv_heads, dtype=torch.int64)
+
+    def preparation(self, batch: Batch, steps: Steps, tensors: Tensors) -> tuple[float, ...]:
+        return (0,) * len(Preparation._fields)
+
+    def run(self, plan: tuple[Batch, Tensor, Tensor], steps: Steps, *tensors: Tensor) -> Tensors:
+        batch, states, arrivals = plan
+        attending, out = self.describe(batch, steps[-1], tensors, states, states.shape[1])
+        arguments = (*attending, *self.preparation(batch, steps, tensors), arrivals.data_ptr())
+        self.team.run(self._task.call(arrivals.numel() * states.shape[1], arguments))
         return (out,)
+
+
+class DecodeLayer(DecodeAttention):
+    claims = (
+        Claim(HeadNorm, "offset", optional=True),
+        Claim(Rope, *ROPE_FIELDS, optional=True),
+        Claim(CacheWrite, *PAGING_FIELDS),
+        *DecodeAttention.claims,
+    )
+
+    @classmethod
+    def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
+        yield from super().objections(ops, platform)
+        if ops[1] and ops[1].only:
+            yield "needs a rope that turns both queries and keys"
+
+    def __init__(self, ops: Ops, platform: Platform) -> None:
+        super().__init__(ops, platform)
+        self._heads = PrepareHeads(ops[:-1], platform)
+
+    def preparation(self, batch: Batch, steps: Steps, tensors: Tensors) -> tuple[float, ...]:
+        return self._heads.describe(batch.plan(self._heads), steps[:-1], tensors)

@@ -7,7 +7,7 @@ a linear layer's rows are. Only native code knows how many blocks there are, so 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,10 +18,12 @@ from polyport.ops import Add, Experts, Op, Tensors
 from polyport.platform import Platform
 from polyport.registry.kernel import Claim, Ops, Steps
 from polyport.weights import Shape
-from polyport_backends.cpu.kernel import NativeKernel, address, weight_address
-from polyport_backends.cpu.products import MOST_BLOCK_ROWS, UP_SUMS, operand_row, stretch_of, sum_panel
-from polyport_backends.cpu.rowwise import ACTIVATIONS, activate, width_objections
-from polyport_backends.cpu.tiles import PANEL, PITCH, Panels, as_operand, copy_to_operand, group_of, multiply
+from polyport_backends.cpu.kernel import NativeKernel, address, stored_dtype
+from polyport_backends.cpu.operands import PITCH, fill_operand
+from polyport_backends.cpu.panels import PANEL, Matrix, Panels, quantization_objections
+from polyport_backends.cpu.products import MOST_BLOCK_ROWS, UP_SUMS, fill_row, sum_panel
+from polyport_backends.cpu.rowwise import ACTIVATIONS, activate, normalise, width_objections
+from polyport_backends.cpu.tiles import multiply
 from polyport_backends.cpu.vectors import (
     INFINITY,
     LANES,
@@ -43,7 +45,6 @@ from polyport_backends.cpu.vectors import (
     store,
     store_until,
 )
-from polyport_platforms.cpu import CpuPlatform
 from polyport_platforms.cpu.native import inlined
 
 _LOWEST = -3e38
@@ -75,8 +76,8 @@ class Mixture(NamedTuple):
     logits: int
     shared: int
     y: int
-    gate_up: int
-    down: int
+    gate_up: Matrix
+    down: Matrix
     places: int
     """int32 [rows, top_k]: first each pair's expert, and once they are grouped, its place among the sorted pairs."""
     shares: int
@@ -92,8 +93,6 @@ class Mixture(NamedTuple):
     most_blocks: int
     width: int
     inner: int
-    stretch: int
-    inner_stretch: int
     experts: int
     top_k: int
     activation: int
@@ -152,12 +151,12 @@ def _group_pairs(arguments: Address, task: int, scratch: Address, like: Address)
         ends[expert] += 1
 
 
-def _arrange_row(arguments: Address, row: int, scratch: Address, like: Address) -> None:
+def _arrange_row(arguments: Address, row: int, scratch: Address, like: Address, stored: Address) -> None:
     a = arguments[0]
     for pair in range(row * a.top_k, (row + 1) * a.top_k):
-        for first in range(0, a.width, a.stretch):
-            words = operand_row(a.operand, a.pairs, int32s(a.places)[pair], first // a.stretch, scratch)
-            copy_to_operand(at(a.x, like, row * a.width + first), min(a.stretch, a.width - first), words)
+        normalise(at(a.x, like, row * a.width), a.width, 0, 0, 0.0, 0.0, 0, scratch)
+        words = at(a.operand, scratch, int32s(a.places)[pair] * PITCH)
+        fill_row(scratch, a.width, a.gate_up, words, a.pairs, like, stored)
 
 
 @inlined
@@ -170,39 +169,39 @@ def _block(a: Mixture, slot: int) -> tuple[int, int, int]:
 
 
 @inlined
-def expand_panel(a: Mixture, task: int, scratch: Address, like: Address, multiply: Any) -> None:
+def expand_panel(a: Mixture, task: int, scratch: Address, like: Address, stored: Address, multiply: Any) -> None:
     """One block by a gate's panel and its partner, straight into the operand of the second product."""
-    panels, depth = -(-a.inner // PANEL), a.width + -a.width % group_of(like)
+    panels = -(-a.inner // PANEL)
     (expert, first, count), panel = _block(a, task // panels), task % panels
     for half in range(2 if count else 0):
-        weights = at(a.gate_up, like, ((2 * expert + half) * panels + panel) * depth * PANEL)
-        sums = ahead(scratch, half * UP_SUMS)
-        sum_panel(a.operand, a.pairs, first, count, weights, depth, a.stretch, sums, multiply)
-    stretch, column = divmod(panel * PANEL, a.inner_stretch)
+        words, own = at(a.operand, scratch, first * PITCH), (2 * expert + half) * panels + panel
+        sum_panel(words, a.pairs, count, a.gate_up, own, ahead(scratch, half * UP_SUMS), like, stored, multiply)
+    stretch, column = divmod(panel * PANEL, a.down.stretch)
     for row in range(count):
-        target = as_operand(operand_row(a.inner_operand, a.pairs, first + row, stretch, scratch), like)
+        sums = ahead(scratch, row * PANEL)
         for lane in range(0, PANEL, LANES):
-            gate, up = load(scratch, row * PANEL + lane), load(scratch, UP_SUMS + row * PANEL + lane)
-            store(target, column + lane, activate(gate, a.activation) * up)
+            store(sums, lane, activate(load(sums, lane), a.activation) * load(sums, UP_SUMS + lane))
+        words = at(a.inner_operand, scratch, (stretch * a.pairs + first + row) * PITCH)
+        fill_operand(sums, PANEL, words, column, like, stored)
 
 
 @inlined
-def contract_panel(a: Mixture, task: int, scratch: Address, like: Address, multiply: Any) -> None:
-    panels, depth = -(-a.width // PANEL), a.inner + -a.inner % group_of(like)
+def contract_panel(a: Mixture, task: int, scratch: Address, like: Address, stored: Address, multiply: Any) -> None:
+    panels = -(-a.width // PANEL)
     (expert, first, count), panel = _block(a, task // panels), task % panels
     if count:
-        weights = at(a.down, like, (expert * panels + panel) * depth * PANEL)
-        sum_panel(a.inner_operand, a.pairs, first, count, weights, depth, a.inner_stretch, scratch, multiply)
+        words = at(a.inner_operand, scratch, first * PITCH)
+        sum_panel(words, a.pairs, count, a.down, expert * panels + panel, scratch, like, stored, multiply)
     for index in range(0, count * PANEL, LANES):
         store(at(a.outputs, like, (panel * a.pairs + first) * PANEL), index, load(scratch, index))
 
 
-def _expand_panel(arguments: Address, task: int, scratch: Address, like: Address) -> None:
-    expand_panel(arguments[0], task, scratch, like, multiply)
+def _expand_panel(arguments: Address, task: int, scratch: Address, like: Address, stored: Address) -> None:
+    expand_panel(arguments[0], task, scratch, like, stored, multiply)
 
 
-def _contract_panel(arguments: Address, task: int, scratch: Address, like: Address) -> None:
-    contract_panel(arguments[0], task, scratch, like, multiply)
+def _contract_panel(arguments: Address, task: int, scratch: Address, like: Address, stored: Address) -> None:
+    contract_panel(arguments[0], task, scratch, like, stored, multiply)
 
 
 def _combine_panel(arguments: Address, panel: int, scratch: Address, like: Address) -> None:
@@ -220,7 +219,7 @@ def _combine_panel(arguments: Address, panel: int, scratch: Address, like: Addre
 
 
 class MixExperts(NativeKernel):
-    claims = (Claim(Experts, "activation", "renormalise", "shared"), Claim(Add, optional=True))
+    claims = (Claim(Experts, "activation", "renormalise", "shared", "quantization"), Claim(Add, optional=True))
     products: tuple[Any, Any] = (_expand_panel, _contract_panel)
     rows_at_once = 0
     """Its multiplier may read this many rows past the last."""
@@ -228,18 +227,25 @@ class MixExperts(NativeKernel):
     @classmethod
     def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
         yield from super().objections(ops, platform)
-        yield from width_objections(ops[0].experts)
+        yield from width_objections(max(ops[0].experts, ops[0].width))
+        yield from quantization_objections(ops[0])
+        if ops[0].quantization and (ops[0].width % PANEL or ops[0].inner % PANEL):
+            yield f"takes 8-bit experts only if their sizes are multiples of {PANEL}"
 
     @classmethod
     def matrix_layout(cls, op: Op, platform: Platform) -> StackedPanels:
         assert isinstance(op, Experts)
-        return StackedPanels(cast(CpuPlatform, platform).arena, op.width * op.inner)
+        return StackedPanels.of(op, platform, op.width * op.inner)
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
         super().__init__(ops, platform)
-        functions = (_route_row, _group_pairs, _arrange_row, *self.products, _combine_panel)
-        self._tasks = [self.task(function, Mixture) for function in functions]
-        self._stretches = [stretch_of(depth, self.dtype) for depth in (ops[0].width, ops[0].inner)]
+        op = ops[0]
+        self._tasks = [
+            *(self.task(function, Mixture) for function in (_route_row, _group_pairs)),
+            *(self.task(function, Mixture, stored_dtype(op)) for function in (_arrange_row, *self.products)),
+            self.task(_combine_panel, Mixture),
+        ]
+        self._matrices = {"gate_up": Matrix.shaped(op, op.width), "down": Matrix.shaped(op, op.inner)}
 
     def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
         (op, add), (x, logits) = self.ops, tensors[-2:]
@@ -247,18 +253,17 @@ class MixExperts(NativeKernel):
         most_blocks = min(op.experts, pairs) + pairs // MOST_BLOCK_ROWS
         panels, inner_panels = -(-op.width // PANEL), -(-op.inner // PANEL)
         y = tensors[0] if add else self.team.empty(x.shape, self.dtype)
-        words = [pairs, pairs, op.experts, 1 + 3 * most_blocks] + [
-            (-(-depth // stretch) * pairs + self.rows_at_once) * PITCH
-            for depth, stretch in zip((op.width, op.inner), self._stretches, strict=True)
-        ]
+        operands = [(each.stretches * pairs + self.rows_at_once) * PITCH for each in self._matrices.values()]
+        # The first operand is done with by the time that the outputs are written, so they take its place.
+        operands[0] = max(operands[0], panels * pairs * PANEL * self.dtype.itemsize // 4)
+        words = [pairs, pairs, op.experts, 1 + 3 * most_blocks, *operands]
         buffers = [self.team.empty((count,), torch.int32) for count in words]
-        operand = buffers[-2]  # it has room for the outputs, and is done with by the time that they are written
-        mixture = Mixture._make((
+        mixture = (
             *map(address, (x, logits, tensors[-3] if op.shared else None, y)),
-            *(weight_address(steps[0], name) for name in ("gate_up", "down")), *map(address, (*buffers, operand)),
-            pairs, most_blocks, op.width, op.inner, *self._stretches, op.experts, op.top_k,
+            *(word for name, each in self._matrices.items() for word in each.holding(steps[0].weights[name])),
+            *map(address, (*buffers, buffers[-2])), pairs, most_blocks, op.width, op.inner, op.experts, op.top_k,
             ACTIVATIONS[op.activation], op.renormalise, bool(add),
-        ))  # fmt: skip
+        )  # fmt: skip
         counts = (rows, 1, rows, most_blocks * inner_panels, most_blocks * panels, panels)
         self.team.run(*(task.call(count, mixture) for task, count in zip(self._tasks, counts, strict=True)))
         return (y,)

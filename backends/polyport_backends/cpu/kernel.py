@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from polyport.platform import Platform
+from polyport.quantization import FP8
 from polyport.registry.kernel import Kernel, Ops
-from polyport_backends.cpu.vectors import BFLOAT16, FEATURES, FLOAT16, FLOAT32
+from polyport_backends.cpu.vectors import BFLOAT16, FEATURES, FLOAT8, FLOAT16, FLOAT32, INT8
 from polyport_platforms.cpu import CpuPlatform
 from polyport_platforms.cpu.native import Task
 from polyport_platforms.cpu.team import NATIVE_CALLS
 
-_ELEMENTS = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: FLOAT32}
+ELEMENTS = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: FLOAT32, torch.int8: INT8, FP8: FLOAT8}
 
 
 class NativeKernel(Kernel):
@@ -27,12 +28,20 @@ class NativeKernel(Kernel):
     @classmethod
     def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
         yield from super().objections(ops, platform)
-        if "+sse2" in FEATURES and "+f16c" not in FEATURES and any(op and op.dtype == torch.float16 for op in ops):
+        dtypes = {each for op in ops if op for each in (op.dtype, stored_dtype(op))}
+        if "+sse2" in FEATURES and "+f16c" not in FEATURES and dtypes & {torch.float16, FP8}:
             yield "this CPU cannot convert float16"
+        yield from (f"does not know {each}" for each in dtypes - ELEMENTS.keys())
 
-    def task(self, function: Callable[..., None], arguments: type) -> Task:
-        """Compile the function for this kernel's dtype."""
-        return Task(function, arguments, _ELEMENTS[self.dtype])
+    def task(self, function: Callable[..., None], arguments: type, *stored: torch.dtype) -> Task:
+        """Compile the function for this kernel's dtype, and for that of the matrix or the cache if it reads one."""
+        return Task(function, arguments, *(ELEMENTS[each] for each in (self.dtype, *stored)))
+
+
+def stored_dtype(op: Any) -> torch.dtype:
+    """Of the op's matrices or its cache."""
+    quantization = getattr(op, "quantization", None)
+    return quantization.dtype if quantization else getattr(op, "cache_dtype", None) or op.dtype
 
 
 def address(tensor: Tensor | None) -> int:

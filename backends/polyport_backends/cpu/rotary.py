@@ -12,25 +12,29 @@ from polyport.batch import Batch
 from polyport.ops import CacheWrite, HeadNorm, Rope, Tensors
 from polyport.platform import Platform
 from polyport.registry.kernel import Claim, Ops, Steps
-from polyport_backends.cpu.kernel import NativeKernel, address, weight_address
+from polyport_backends.cpu.heads import PAGING_FIELDS
+from polyport_backends.cpu.kernel import NativeKernel, address, stored_dtype, weight_address
 from polyport_backends.cpu.rowwise import normalise
 from polyport_backends.cpu.vectors import (
+    FLOAT8_UNIT,
     LANES,
     Address,
     ahead,
     at,
+    bytes_of,
     int64s,
     lane_sum,
     load,
     load_until,
+    prefetch,
     splat,
     store,
     store_until,
 )
-from polyport_platforms.cpu.native import inlined
+from polyport_platforms.cpu.native import inlined, prefetch_to_write
 
 _ROWS_PER_TASK = 4
-_ROPE_FIELDS = ("rotary_dim", "interleaved", "scaling", "sections", "interleaved_sections", "restarts", "only")
+ROPE_FIELDS = ("rotary_dim", "interleaved", "scaling", "sections", "interleaved_sections", "restarts", "only")
 
 
 class Angles(NamedTuple):
@@ -90,51 +94,91 @@ class Preparation(NamedTuple):
     head_stride: int
     layer_heads: int
     layer_stride: int
+    scales: int
 
 
 @inlined
-def _rotate(a: Preparation, head: Address, gain: int, row: int, scratch: Address) -> None:
-    """`scratch` has zeros on both sides, for the channels that have no partner there."""
-    if gain:
-        normalise(head, a.dim, gain, 0, a.eps, a.offset, 0, scratch)
-    else:
-        for channel in range(0, a.dim, LANES):
-            store(scratch, channel, load_until(head, channel, a.dim))
-    padded = a.dim + -a.dim % LANES
-    factors = at(a.table, scratch, row * 3 * padded)
-    for channel in range(0, a.dim, LANES):
-        value = load(scratch, channel)
-        if a.table:
-            value = value * load(factors, channel) + load(scratch, channel + a.shift) * load(factors, padded + channel)
-            value += load(scratch, channel - a.shift) * load(factors, 2 * padded + channel)
-        store_until(head, channel, a.dim, value)
-
-
-def _prepare_rows(arguments: Address, task: int, scratch: Address, like: Address) -> None:
-    a = arguments[0]
-    margin = a.dim + -a.dim % LANES
+def padded_head(dim: int, scratch: Address) -> Address:
+    """Room for a head with zeros on both sides, for the channels that have no partner there."""
+    margin = dim + -dim % LANES
     for index in range(0, 3 * margin, LANES):
         store(scratch, index, 0.0)
+    return ahead(scratch, margin)
+
+
+@inlined
+def rotate(a: Preparation, head: Address, gain: int, row: int, padded: Address, target: Address) -> None:
+    if gain:
+        normalise(head, a.dim, gain, 0, a.eps, a.offset, 0, padded)
+    else:
+        for channel in range(0, a.dim, LANES):
+            store(padded, channel, load_until(head, channel, a.dim))
+    width = a.dim + -a.dim % LANES
+    factors = at(a.table, padded, row * 3 * width)
+    for channel in range(0, a.dim, LANES):
+        value = load(padded, channel)
+        if a.table:
+            value = value * load(factors, channel) + load(padded, channel + a.shift) * load(factors, width + channel)
+            value += load(padded, channel - a.shift) * load(factors, 2 * width + channel)
+        store_until(target, channel, a.dim, value)
+
+
+@inlined
+def _place(a: Preparation, row: int, head: int) -> int:
+    """In the cache, or -1 for none."""
+    slot = int64s(a.slots)[row] if a.slots else -1
+    if slot < 0:
+        return -1
+    (page, token), (layer, own) = divmod(slot, a.page_size), divmod(head, a.layer_heads)
+    return page * a.page_stride + token * a.token_stride + layer * a.layer_stride + own * a.head_stride
+
+
+@inlined
+def fetch_key(a: Preparation, row: int, head: int, like: Address, stored: Address) -> None:
+    """All that `prepare_key` will touch."""
+    place = _place(a, row, head)
+    for channel in range(0, a.dim, 64 // bytes_of(like)):
+        prefetch_to_write(at(a.k, like, row * a.k_row + head * a.k_head), channel)
+        prefetch(at(a.v, like, row * a.v_row + head * a.v_head), channel)
+        if place >= 0:
+            prefetch_to_write(at(a.keys, stored, place), channel)
+            prefetch_to_write(at(a.values, stored, place), channel)
+
+
+@inlined
+def prepare_key(a: Preparation, row: int, head: int, padded: Address, like: Address, stored: Address) -> None:
+    """Also writes it and its value to the cache."""
+    k, v = at(a.k, like, row * a.k_row + head * a.k_head), at(a.v, like, row * a.v_row + head * a.v_head)
+    rotate(a, k, a.k_gain, row, padded, k)
+    place, k_factor, v_factor = _place(a, row, head), 1.0, 1.0
+    if bytes_of(stored) == 1:
+        scales = at(a.scales, padded, head // a.layer_heads * 2)
+        k_factor, v_factor = 1 / (scales[0] * FLOAT8_UNIT), 1 / (scales[1] * FLOAT8_UNIT)
+    for channel in range(0, a.dim if place >= 0 else 0, LANES):
+        store_until(at(a.keys, stored, place), channel, a.dim, load_until(k, channel, a.dim) * k_factor)
+        store_until(at(a.values, stored, place), channel, a.dim, load_until(v, channel, a.dim) * v_factor)
+
+
+def _prepare_rows(arguments: Address, task: int, scratch: Address, like: Address, stored: Address) -> None:
+    a = arguments[0]
+    padded = padded_head(a.dim, scratch)
     for row in range(task * _ROWS_PER_TASK, min((task + 1) * _ROWS_PER_TASK, a.rows)):
+        for head in range(a.kv_heads if row + 1 < a.rows else 0):
+            fetch_key(a, row + 1, head, like, stored)
         for head in range(a.heads):
-            _rotate(a, at(a.q, like, row * a.q_row + head * a.q_head), a.q_gain, row, ahead(scratch, margin))
-        slot = int64s(a.slots)[row] if a.slots else -1
+            q = at(a.q, like, row * a.q_row + head * a.q_head)
+            for channel in range(0, a.dim, 64 // bytes_of(like)):
+                prefetch(q, a.q_row + channel)
+            rotate(a, q, a.q_gain, row, padded, q)
         for head in range(a.kv_heads):
-            k, v = at(a.k, like, row * a.k_row + head * a.k_head), at(a.v, like, row * a.v_row + head * a.v_head)
-            _rotate(a, k, a.k_gain, row, ahead(scratch, margin))
-            if slot >= 0:
-                place = slot // a.page_size * a.page_stride + slot % a.page_size * a.token_stride
-                place += head // a.layer_heads * a.layer_stride + head % a.layer_heads * a.head_stride
-                for channel in range(0, a.dim, LANES):
-                    store_until(at(a.keys, like, place), channel, a.dim, load_until(k, channel, a.dim))
-                    store_until(at(a.values, like, place), channel, a.dim, load_until(v, channel, a.dim))
+            prepare_key(a, row, head, padded, like, stored)
 
 
 class PrepareHeads(NativeKernel):
     claims = (
         Claim(HeadNorm, "offset", optional=True),
-        Claim(Rope, *_ROPE_FIELDS, optional=True),
-        Claim(CacheWrite, "layout", "page_size", "layers", optional=True),
+        Claim(Rope, *ROPE_FIELDS, optional=True),
+        Claim(CacheWrite, *PAGING_FIELDS, "layers", optional=True),
     )
 
     @classmethod
@@ -146,7 +190,10 @@ class PrepareHeads(NativeKernel):
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
         super().__init__(ops, platform)
-        self._tabulate, self._prepare = self.task(_tabulate, Angles), self.task(_prepare_rows, Preparation)
+        self._tabulate, self._prepare = (
+            self.task(_tabulate, Angles),
+            self.task(_prepare_rows, Preparation, stored_dtype(ops[2]) if ops[2] else self.dtype),
+        )
         rope = ops[1]
         self._shift = rope.pairs if rope and not rope.interleaved else 1
         self._rope = rope and (rope.axes(), rope.frequencies())
@@ -166,21 +213,24 @@ class PrepareHeads(NativeKernel):
         return batch.slots, table
 
     def run(self, plan: tuple[Tensor, Tensor | None], steps: Steps, *tensors: Tensor) -> Tensors:
+        preparation = self.describe(plan, steps, tensors)
+        self.team.run(self._prepare.call(-(-preparation.rows // _ROWS_PER_TASK), preparation))
+        return tensors
+
+    def describe(self, plan: tuple[Tensor, Tensor | None], steps: Steps, tensors: Tensors) -> Preparation:
         (slots, table), (norm, rope, write), (rows, heads, dim) = plan, steps, tensors[0].shape
         only = rope and rope.op.only
-        cache: tuple[int, ...] = (0,) * 9
+        cache: tuple[int, ...] = (0,) * 10
         if write:
             keys, values = write.cache.keys, write.cache.values
             cache = (slots.data_ptr(), keys.data_ptr(), values.data_ptr(), keys.shape[1], *keys.stride()[:3])
-            cache += (keys.shape[2], keys.numel() // write.op.layers)
-        preparation = Preparation._make((
+            cache += (keys.shape[2], keys.numel() // write.op.layers, address(write.cache.scales))
+        return Preparation._make((
             *(each for x in tensors for each in (x.data_ptr(), *x.stride()[:2])),
             rows, heads * (only != "k"), tensors[1].shape[1] * (only != "q"), dim, address(table), self._shift,
             weight_address(norm, "q"), weight_address(norm, "k"), *((norm.op.eps, norm.op.offset) if norm else (0, 0)),
             *cache,
         ))  # fmt: skip
-        self.team.run(self._prepare.call(-(-rows // _ROWS_PER_TASK), preparation))
-        return tensors
 
 
 class AllHeads(NamedTuple):

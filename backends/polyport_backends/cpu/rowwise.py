@@ -24,16 +24,17 @@ from polyport_backends.cpu.vectors import (
     load,
     load_until,
     maximum,
+    prefetch,
     sigmoid,
     splat,
     store,
     store_until,
 )
 from polyport_platforms.cpu.native import inlined, outlined
-from polyport_platforms.cpu.team import SCRATCH_FLOATS
 
 NORM = Claim(Norm, "offset", "subtract_mean", "bias")
 ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "gelu": 3}
+_WIDEST = 2**18
 
 
 @inlined
@@ -56,6 +57,7 @@ def normalise(
     """One row into float32, padded with zeros to whole vectors. `gain` and `bias` are addresses, or 0 for none."""
     sums, squares = splat(0.0), splat(0.0)
     for column in range(0, width, LANES):
+        prefetch(at(gain, x, 0) if gain else x, column)
         value = load_until(x, column, width)
         store(out, column, value)
         sums += value
@@ -82,8 +84,8 @@ def norm_arguments(step: Any) -> tuple[int, int, float, float, int]:
 
 
 def width_objections(width: int) -> Iterator[str]:
-    if width + LANES > SCRATCH_FLOATS:
-        yield f"takes rows of at most {SCRATCH_FLOATS - LANES} values"
+    if width > _WIDEST:
+        yield f"takes rows of at most {_WIDEST} values"
 
 
 class Rows(NamedTuple):

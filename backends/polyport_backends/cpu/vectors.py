@@ -1,7 +1,7 @@
 """Sixteen float32 lanes as a Numba type. LLVM maps them onto whatever registers the CPU has.
 
 Arithmetic operators work on vectors, and between a vector and a number. Memory is reached through typed pointers,
-and `load` and `store` convert from and to whichever of the three float types a pointer has.
+and `load` and `store` convert from and to whichever type a pointer has.
 """
 
 import operator
@@ -13,15 +13,29 @@ from llvmlite import binding, ir
 from numba import types
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from polyport_platforms.cpu.native import I32, I64, Pointer, as_operand, call_external, inlined, instruction, outlined
+from polyport_platforms.cpu.native import (
+    I32,
+    I64,
+    Pointer,
+    as_operand,
+    call_external,
+    emit_prefetch,
+    inlined,
+    instruction,
+    outlined,
+)
 
 FEATURES = (
     binding.get_host_cpu_features().flatten() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
 ).split(",")
 BFLOAT16, FLOAT16, FLOAT32 = types.uint16, types.int16, types.float32
 """Numba has no 16-bit floats on the CPU, so pointers to them are told apart by sign."""
+INT8, FLOAT8 = types.int8, types.uint8
+FLOAT8_UNIT = 256.0
+"""An e4m3 number is loaded and stored as this many times smaller, which makes its bits those of a float16."""
+HAS_PAIR_PRODUCTS = "+avx512bf16" in FEATURES
 LANES = 16
-FLOATS, INTS, SHORTS = (ir.VectorType(each, LANES) for each in (ir.FloatType(), I32, ir.IntType(16)))
+FLOATS, INTS, SHORTS, BYTES = (ir.VectorType(each, LANES) for each in (ir.FloatType(), *map(ir.IntType, (32, 16, 8))))
 LOG2_E = 1.4426950408889634
 INFINITY = float("inf")
 
@@ -36,6 +50,20 @@ class _VectorType(types.Type):
 
 VECTOR = _VectorType("float32x16")
 register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOATS))
+
+
+class _Bfloat16Type(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Bfloat16Type)
+
+    def __hash__(self) -> int:
+        return hash(_Bfloat16Type)
+
+
+PAIRS = ir.VectorType(_Bfloat16Type(), 2 * LANES)
 
 
 def spread(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
@@ -90,9 +118,15 @@ def int64s(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
     return builder.inttoptr(address, I64.as_pointer())
 
 
-def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value, locality: int = 3) -> None:
-    line = builder.bitcast(pointer, ir.IntType(8).as_pointer())
-    call_external(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(locality), I32(1))
+@instruction(lambda pointer, like: like)
+def retyped(builder: ir.IRBuilder, pointer: Pointer, like: Pointer) -> ir.Value:
+    return builder.bitcast(pointer.value, like.value.type)
+
+
+@instruction(types.int64)
+def bytes_of(builder: ir.IRBuilder, pointer: Pointer) -> ir.Value:
+    """Of one element. It is a constant, so a branch on it costs nothing."""
+    return I64(pointer.element.bitwidth // 8)
 
 
 @instruction()
@@ -101,15 +135,24 @@ def prefetch(builder: ir.IRBuilder, pointer: Pointer, index: ir.Value) -> None:
 
 
 def _stored(builder: ir.IRBuilder, pointer: Pointer, index: ir.Value) -> ir.Value:
-    kind = FLOATS if pointer.element == FLOAT32 else SHORTS
+    kind = ir.VectorType(pointer.value.type.pointee, LANES)
     return builder.bitcast(builder.gep(pointer.value, [index]), kind.as_pointer())
 
 
 def emit_load(builder: ir.IRBuilder, pointer: Pointer, index: ir.Value) -> ir.Value:
-    return _widened(builder, builder.load(_stored(builder, pointer, index), align=2), pointer.element)
+    return _widened(builder, builder.load(_stored(builder, pointer, index), align=1), pointer.element)
+
+
+def emit_float8_as_halves(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
+    shorts = ir.VectorType(ir.IntType(16), bits.type.count)
+    return builder.and_(builder.shl(builder.sext(bits, shorts), shorts(7)), shorts(~0x4000))
 
 
 def _widened(builder: ir.IRBuilder, bits: ir.Value, element: types.Type) -> ir.Value:
+    if element == INT8:
+        return builder.sitofp(bits, FLOATS)
+    if element == FLOAT8:
+        return _widened(builder, emit_float8_as_halves(builder, bits), FLOAT16)
     if element == BFLOAT16:
         return builder.bitcast(builder.shl(builder.zext(bits, INTS), INTS(16)), FLOATS)
     if element == FLOAT16:
@@ -129,13 +172,39 @@ def load(builder: ir.IRBuilder, pointer: Pointer, index: ir.Value) -> ir.Value:
     return emit_load(builder, pointer, index)
 
 
+def emit_bfloat16s(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
+    """One after the other. Only with `HAS_PAIR_PRODUCTS`."""
+    return call_external(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", PAIRS, second, first)
+
+
+def _rounded_to_float8(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """Clamped to its range. Adding a number 2**20 times larger rounds to three bits of mantissa, with ties to even."""
+    size, largest = call_external(builder, "llvm.fabs.v16f32", FLOATS, x), FLOATS(448 / FLOAT8_UNIT)
+    size = builder.select(builder.fcmp_ordered("<", size, largest), size, largest)
+    normal = builder.select(builder.fcmp_ordered("<", size, FLOATS(2.0**-14)), FLOATS(2.0**-14), size)
+    large = builder.add(builder.and_(builder.bitcast(normal, INTS), INTS(0x7F800000)), INTS(20 << 23))
+    size = builder.fsub(builder.fadd(size, builder.bitcast(large, FLOATS)), builder.bitcast(large, FLOATS))
+    sign = builder.and_(builder.trunc(builder.lshr(builder.bitcast(x, INTS), INTS(24)), BYTES), BYTES(-0x80))
+    return builder.or_(sign, builder.trunc(builder.lshr(_narrowed(builder, size, FLOAT16), SHORTS(7)), BYTES))
+
+
+def _narrowed(builder: ir.IRBuilder, x: ir.Value, element: types.Type) -> ir.Value:
+    if element == BFLOAT16 and HAS_PAIR_PRODUCTS:
+        halves = ir.VectorType(PAIRS.element, LANES)
+        return builder.bitcast(call_external(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", halves, x), SHORTS)
+    if element == BFLOAT16:
+        return builder.trunc(builder.lshr(_rounded_to_bfloat16(builder, x), INTS(16)), SHORTS)
+    if element == FLOAT16:
+        return builder.bitcast(builder.fptrunc(x, ir.VectorType(ir.HalfType(), LANES)), SHORTS)
+    if element == INT8:
+        return builder.trunc(builder.fptosi(x, INTS), BYTES)
+    return _rounded_to_float8(builder, x) if element == FLOAT8 else x
+
+
 def _emit_store(builder: ir.IRBuilder, pointer: Pointer, index: ir.Value, x: ir.Value) -> None:
-    x = _as_vector(builder, x)
-    if pointer.element == BFLOAT16:
-        x = builder.trunc(builder.lshr(_rounded_to_bfloat16(builder, x), INTS(16)), SHORTS)
-    elif pointer.element == FLOAT16:
-        x = builder.bitcast(builder.fptrunc(x, ir.VectorType(ir.HalfType(), LANES)), SHORTS)
-    builder.store(x, _stored(builder, pointer, index), align=2)
+    builder.store(
+        _narrowed(builder, _as_vector(builder, x), pointer.element), _stored(builder, pointer, index), align=1
+    )
 
 
 @instruction()
@@ -198,7 +267,7 @@ def scalar(builder: ir.IRBuilder, pointer: Pointer, index: ir.Value) -> ir.Value
 def copy(builder: ir.IRBuilder, source: Pointer, target: Pointer, index: ir.Value) -> None:
     """A vector, which is converted only if the types differ."""
     if source.element == target.element:
-        builder.store(builder.load(_stored(builder, source, index), align=2), _stored(builder, target, index), align=2)
+        builder.store(builder.load(_stored(builder, source, index), align=1), _stored(builder, target, index), align=1)
     else:
         _emit_store(builder, target, index, emit_load(builder, source, index))
 
@@ -247,8 +316,11 @@ def lane_max(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
 @instruction(VECTOR)
 def bfloat16_pairs(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
     """Each lane holds the bits of two bfloat16."""
-    low, high = (_rounded_to_bfloat16(builder, each) for each in (first, second))
-    return builder.bitcast(builder.or_(builder.lshr(low, INTS(16)), builder.and_(high, INTS(-0x10000))), FLOATS)
+    if not HAS_PAIR_PRODUCTS:  # no operand then holds pairs
+        return first
+    both = emit_bfloat16s(builder, first, second)
+    order = ir.VectorType(I32, 2 * LANES)([lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)])
+    return builder.bitcast(builder.shuffle_vector(both, both, order), FLOATS)
 
 
 def _evens_and_odds(builder: ir.IRBuilder, rows: list[ir.Value]) -> list[list[ir.Value]]:
@@ -257,10 +329,8 @@ def _evens_and_odds(builder: ir.IRBuilder, rows: list[ir.Value]) -> list[list[ir
     return [[builder.shuffle_vector(a, b, pick) for a, b in zip(rows[::2], rows[1::2], strict=True)] for pick in picks]
 
 
-@instruction(VECTOR)
-def row_sums(builder: ir.IRBuilder, square: Pointer) -> ir.Value:
-    """Lane i is the sum of row i of a 16 by 16 square."""
-    rows = [emit_load(builder, square, I64(row * LANES)) for row in range(LANES)]
+def emit_row_sums(builder: ir.IRBuilder, rows: list[ir.Value]) -> ir.Value:
+    """Lane i is the sum of the i-th of 16 vectors."""
     while len(rows) > 1:
         rows = list(map(builder.fadd, *_evens_and_odds(builder, rows)))
     return rows[0]
@@ -283,7 +353,7 @@ def transpose(
 
 
 @instruction(VECTOR)
-def _nearest_integer(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+def nearest_integer(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return call_external(builder, "llvm.rint.v16f32", FLOATS, x)
 
 
@@ -298,10 +368,19 @@ def _power_of_two(builder: ir.IRBuilder, whole: ir.Value) -> ir.Value:
 def exp2(x: Vector) -> Vector:
     """Within 2e-7 of its size. Exactly 0 below -126.5, so that no slow subnormal number arises from -inf."""
     x = if_less(127.0, x, 127.0, maximum(x, -127.0))
-    whole = _nearest_integer(x)
+    whole = nearest_integer(x)
     t = (x - whole) * (1 / LOG2_E)
     series = 1 + t * (1 + t * (1 / 2 + t * (1 / 6 + t * (1 / 24 + t * (1 / 120 + t * (1 / 720))))))
     return series * _power_of_two(whole)
+
+
+@inlined
+def rough_exp2(x: Vector) -> Vector:
+    """For x up to 0, within 1e-4 of its size: enough for a softmax in 16 bits."""
+    x = maximum(x, -127.0)
+    whole = nearest_integer(x)
+    t = x - whole
+    return (1 + t * (0.69328293 + t * (0.24221096 + t * 0.05500893))) * _power_of_two(whole)
 
 
 @inlined

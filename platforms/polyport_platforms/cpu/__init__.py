@@ -97,7 +97,7 @@ class CpuPlatform(Platform):
         self.arena = Arena()
 
 
-_NOTABLE_FEATURES = ("avx2", "avx512f", "avx512bf16", "amx-bf16", "neon", "sve", "bf16")
+_NOTABLE_FEATURES = ("avx2", "avx512f", "avx512bf16", "avx512vnni", "avxvnni", "amx-bf16", "neon", "sve", "bf16")
 
 
 def usable_cores() -> int:

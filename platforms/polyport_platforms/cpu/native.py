@@ -30,8 +30,8 @@ def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def outlined(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The same, for one that is too large to copy into each caller."""
-    return numba.njit(function, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+    """The same, for one that is too large to copy into each caller. Left unsaid, inlining would be inherited."""
+    return numba.njit(function, forceinline=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 
 
 class Pointer(NamedTuple):
@@ -78,6 +78,22 @@ def call_external(builder: ir.IRBuilder, name: str, returns: ir.Type, *operands:
     signature = ir.FunctionType(returns, [operand.type for operand in operands])
     function = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
     return builder.call(function, operands, **options)
+
+
+def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value, locality: int = 3, to_write: bool = False) -> None:
+    line = builder.bitcast(pointer, ir.IntType(8).as_pointer())
+    call_external(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(int(to_write)), I32(locality), I32(1))
+
+
+@instruction()
+def prefetch_to_write(builder: ir.IRBuilder, pointer: Pointer, index: ir.Value) -> None:
+    """Takes the line from any other core that has it."""
+    emit_prefetch(builder, builder.gep(pointer.value, [index]), to_write=True)
+
+
+@instruction(types.int64)
+def fetch_add(builder: ir.IRBuilder, words: Pointer, index: ir.Value, amount: ir.Value) -> ir.Value:
+    return builder.atomic_rmw("add", builder.gep(words.value, [index]), amount, "seq_cst")
 
 
 @cache
@@ -127,20 +143,36 @@ def _digest(folders: frozenset[Path]) -> str:
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:16]
 
 
-class Task:
-    """A native function `(arguments, task index, scratch, like)`, of which a team runs many at once.
+HEADER_WORDS = 5
+SIZE, FUNCTION, TASKS, STREAM, STREAM_STEP = range(HEADER_WORDS)
+"""What comes before the arguments in the record of a call."""
 
-    `arguments` points to a NamedTuple of ints and floats, and `scratch` to float32 that belong to the thread.
-    `like` is a null pointer: only its type matters, which selects the variant that is compiled.
+
+class Task:
+    """A native function `(arguments, task index, scratch, like[, stored])`, of which a team runs many at once.
+
+    `arguments` points to a NamedTuple of ints, floats and such tuples. `scratch` points to float32 that belong to the
+    thread, and `scratch[-1]` is 0 when it takes its first task of a call. `like` and `stored` are null pointers: only
+    their types matter, which select the variant that is compiled.
     """
 
-    def __init__(self, function: Callable[..., Any], arguments: Any, element: types.Type) -> None:
-        floats = [kind is float for kind in arguments.__annotations__.values()]
-        record = types.BaseTuple.from_types([types.float64 if each else types.int64 for each in floats], arguments)
-        parameters = types.CPointer(record), types.int64, types.CPointer(types.float32), types.CPointer(element)
+    def __init__(self, function: Callable[..., Any], arguments: Any, *elements: types.Type) -> None:
+        record, codes = _record(arguments)
+        parameters = types.CPointer(record), types.int64, *map(types.CPointer, (types.float32, *elements))
         self._address = compile_function(function, types.void(*parameters)).address
-        self._format = struct.Struct("qqq" + "".join("d" if each else "q" for each in floats))
+        self._format = struct.Struct("q" * HEADER_WORDS + codes)
 
-    def call(self, tasks: int, arguments: tuple[Any, ...]) -> bytes:
-        """The record that a team runs: its own size in words, the function, the count of tasks, and the arguments."""
-        return self._format.pack(self._format.size // 8, self._address, tasks, *arguments)
+    def call(self, tasks: int, arguments: tuple[Any, ...], stream: tuple[int, int] = (0, 0)) -> bytes:
+        """The record that a team runs. Nested arguments are laid end to end.
+
+        If the tasks read some memory in order, `stream` gives its address and the bytes of each, to be fetched early.
+        """
+        return self._format.pack(self._format.size // 8, self._address, tasks, *stream, *arguments)
+
+
+def _record(kind: Any) -> tuple[types.Type, str]:
+    """Numba's type for an argument, and `struct`'s codes."""
+    if kind in (int, float):
+        return (types.int64, "q") if kind is int else (types.float64, "d")
+    members, codes = zip(*map(_record, kind.__annotations__.values()), strict=True)
+    return types.BaseTuple.from_types(members, kind), "".join(codes)

@@ -18,8 +18,8 @@ from polyport_platforms.cpu.arena import aligned, mapped
 from polyport_platforms.cpu.native import compile_function
 
 NATIVE_CALLS = "native_calls"
-SCRATCH_FLOATS = 2**18
-"""What each task may use."""
+SCRATCH_FLOATS = 2**20 - 16
+"""What each task may use. One more cache line lies before it."""
 _REUSED_SIZES = range(2**20, 2**26)
 """The heap gives such buffers back to the system after each layer, and a prompt then pays for their pages again."""
 
@@ -34,7 +34,7 @@ class Team:
         # Not tensors: a helper thread that freed one while Python exits would abort the process.
         self._control = mapped(8 * workers.CONTROL_WORDS).view(np.int64)
         self._control[[workers.THREADS, workers.ASLEEP]] = threads, threads - 1
-        self._scratch = mapped(4 * threads * SCRATCH_FLOATS).reshape(threads, -1)
+        self._scratch = aligned(threads * (64 + 4 * SCRATCH_FLOATS)).reshape(threads, -1)[:, 64:]
         self._counters = torch.empty(0, dtype=torch.int64)
         self._lead = partial(_compile(workers.lead, 5), self._control.ctypes.data)
         self._busy = threading.Lock()
