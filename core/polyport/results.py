@@ -35,7 +35,7 @@ class CompletionOutput:
     stop_reason: str | int | None = None
     """The stop string or stop token id that ended it. None for the model's own end token.
 
-    After an "error", which only a grammar can cause, it says what went wrong.
+    After an "error", which a grammar or an overflow can cause, it says what went wrong.
     """
     num_draft_tokens: int = 0
     """With speculative decoding: the drafts that were verified, and those among them that were right."""

@@ -1,7 +1,6 @@
-"""A request whose activations overflow gets nonsense, and must be the only one that does."""
+"""A request whose activations overflow gets an error, and must be the only one that does."""
 
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 
 from polyport.batch import RowKind
@@ -48,7 +47,7 @@ def test_later_owners_of_its_pages_are_unharmed(checkpoints, overflowing, family
             [spoilt] = llm.generate(as_prompts([OVERFLOWS] * 256), greedy(1))
             results = llm.generate(as_prompts(random_tokens(105, 0), random_tokens(62, 1)), greedy(5))
             assert llm.binding.kinds_needing_clean_pages & ~RowKind.FRESH == kinds
-    assert all(torch.tensor(each.logprob).isnan() for each in spoilt.outputs[0].logprobs[0].values())
+    assert (spoilt.outputs[0].finish_reason, spoilt.outputs[0].token_ids) == ("error", [])
     assert_results_match(checkpoints, family, results)
 
 
@@ -59,8 +58,9 @@ def test_a_prefix_that_it_computed_is_computed_again(checkpoints, overflowing, f
     overflowing(family)
     shared = random_tokens(40, 0)
     with open_model(checkpoints, family, "cpu", **options) as llm:
-        llm.generate(as_prompts([*shared, OVERFLOWS, 1, 2]), greedy(3))
+        spoilt, bystander = llm.generate(as_prompts([*shared, OVERFLOWS, 1, 2], [3, 4]), greedy(3))
         results = [llm.generate(as_prompts([*shared, last]), greedy(3))[0] for last in (5, 6)]
     assert [each.num_cached_tokens for each in results] == [0, 32]
-    assert_results_match(checkpoints, family, results)
+    assert "overflowed" in spoilt.outputs[0].stop_reason
+    assert_results_match(checkpoints, family, [bystander, *results])
     assert caplog.text.count("overflowed") == 1

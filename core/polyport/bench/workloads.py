@@ -148,6 +148,8 @@ def _seconds(llm: LLM, workload: Workload, sizes: list[tuple[int, int]]) -> floa
     start = time.perf_counter()
     results = llm.generate(prompts, params, use_tqdm=False)
     seconds = time.perf_counter() - start
+    if failed := [result.outputs[0] for result in results if result.outputs[0].finish_reason == "error"]:
+        raise RequestError(f"an answer failed: {failed[0].stop_reason}")
     if [len(result.outputs[0].token_ids) for result in results] != [answer for _, answer in sizes]:
         raise RequestError(f"the workload does not fit in max_model_len, which is {llm.max_model_len}")
     return seconds

@@ -19,6 +19,8 @@ from polyport.platform import Platform
 
 logger = logging.getLogger(__name__)
 
+_OVERFLOW = "the model's activations overflowed on this prompt. Try dtype bfloat16"
+
 
 class Statistics(NamedTuple):
     running: int
@@ -140,7 +142,8 @@ class Engine:
     def _collect(self, step: Launched) -> bool:
         """Returns whether an answer now has drafts."""
         step.fence.synchronize()
-        if step.checksum is not None and not math.isfinite(step.checksum):
+        sums = [] if step.checksums is None else step.checksums.tolist()
+        if spoilt := {row for row, total in enumerate(sums) if not math.isfinite(total)}:
             self._contain_overflow()
         for answer, first, pending in step.prompt_logprobs:
             known = answer.request.prompt_logprobs
@@ -153,7 +156,7 @@ class Engine:
             if (answer := step.answers[row]) in self._unfinished:
                 self._advanced.append(answer)
                 self.scheduler.accept(answer, tokens[row])
-                if answer.take(tokens[row], logprobs.get(row)):
+                if answer.finish("error", _OVERFLOW) if row in spoilt else answer.take(tokens[row], logprobs.get(row)):
                     self._drop(answer)
         if self.drafter is None or any(later.accepted is not None for later in self._launched):
             return False
@@ -167,7 +170,7 @@ class Engine:
         """Within a step, NaN also spreads to a prompt's earlier rows, whose pages sound prompts may share."""
         self.scheduler.forget_prefixes()
         if not self._has_overflowed:
-            logger.warning("The model's activations overflowed, so some answers are nonsense. Try dtype bfloat16.")
+            logger.warning("Some answers ended in an error: %s", _OVERFLOW)
         self._has_overflowed = True
 
     def _settle(self, accepted: dict[Answer, range]) -> list[int]:

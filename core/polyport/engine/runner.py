@@ -43,8 +43,8 @@ class Launched:
     """With the rows that they belong to."""
     prompt_logprobs: list[tuple[Answer, int, PendingLogprobs]] = field(default_factory=list)
     """Each with the position of its first token."""
-    checksum: Tensor | None = None
-    """Of the hidden states that sample, in a step with prompts. An overflow shows in it."""
+    checksums: Tensor | None = None
+    """Of each hidden state that samples, in a step with prompts. An overflow shows in it."""
 
 
 class Runner:
@@ -103,7 +103,7 @@ class Runner:
                 launched.logprobs = list(choice.rivals), PendingLogprobs(table, list(choice.rivals.values()))
             if schedule.chunks:
                 with self._platform.between_kernels():
-                    launched.checksum = to_host(inputs.outputs(outputs.hidden)[:count].sum(dtype=float32))
+                    launched.checksums = to_host(inputs.outputs(outputs.hidden)[:count].sum(1, dtype=float32))
         launched.fence = self._platform.fence()
         if schedule.drafts or self.head_drafter:
             launched.fence.synchronize()
