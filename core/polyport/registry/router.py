@@ -47,4 +47,7 @@ class Router(Kernel):
             kernel.run(own_plan, line_up(kernel.ops, steps), *map(Tensor.__getitem__, tensors, rows))
             for kernel, rows, own_plan in plan
         ]
-        return results[0] if len(results) == 1 else tuple(map(torch.cat, zip(*results, strict=True)))
+        if len(results) == 1:
+            return results[0]
+        with self.platform.between_kernels():
+            return tuple(map(torch.cat, zip(*results, strict=True)))
