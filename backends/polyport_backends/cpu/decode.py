@@ -3,12 +3,15 @@
 Keys lie along the lanes. The queries of one KV head, of all of a sequence's rows, are the left operand, so a draft
 shares the reading of keys and values, and adds only its arithmetic. It is one call, which may also do the head norm,
 the rope and the cache write: each piece writes the new keys that fall in it, and the last to finish merges them all.
+
+A prefix that several sequences share is attended to in a call before that, with all their queries as one operand.
 """
 
 import math
 from collections.abc import Iterator
 from typing import ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,7 +30,7 @@ from polyport_backends.cpu.heads import (
     sink_score,
     softmax_exp2,
 )
-from polyport_backends.cpu.kernel import stored_dtype
+from polyport_backends.cpu.kernel import address, stored_dtype
 from polyport_backends.cpu.operands import MOST_WORDS, PITCH, as_operand, copy_to_operand, per_word
 from polyport_backends.cpu.panels import PANEL
 from polyport_backends.cpu.rotary import (
@@ -93,6 +96,12 @@ class Decoding(NamedTuple):
     """All zeros if the heads are ready."""
     arrivals: int
     """int64 [sequence, KV head]: the pieces that have finished. The last sets it back to 0."""
+    members: int
+    group_starts: int
+    shared_lengths: int
+    shared_pieces: int
+    """Of each shared prefix, or 0 if there is none. Their states come before those of a sequence's own pieces."""
+    takes_shared: int
 
 
 @inlined
@@ -250,28 +259,32 @@ def _absorb_all(
 
 
 @inlined
-def _state(a: Attending, row: int, head: int, piece: int, floats: Address) -> Address:
-    return at(a.work, floats, ((row * a.pieces + piece) * a.kv_heads * a.group + head) * (_padded(a.dim) + _STATE))
+def _state(d: Decoding, row: int, head: int, piece: int, floats: Address) -> Address:
+    a = d.attending
+    index = (row * (d.shared_pieces + a.pieces) + d.shared_pieces + piece) * a.kv_heads * a.group + head
+    return at(a.work, floats, index * (_padded(a.dim) + _STATE))
 
 
 @outlined
-def _merge(arguments: Address, row: int, head: int, pieces: int, scratch: Address, like: Address) -> None:
+def _merge(arguments: Address, row: int, head: int, first: int, stop: int, scratch: Address, like: Address) -> None:
     a = arguments[0].attending
     dim = _padded(a.dim)
     peak = sink = sink_score(a, head, like) if a.sinks else -INFINITY
-    for piece in range(pieces):
-        peak = max(peak, _state(a, row, head, piece, scratch)[dim + LANES])
+    for piece in range(first, stop):
+        peak = max(peak, _state(arguments[0], row, head, piece, scratch)[dim + LANES])
     totals = exp2(splat(sink - peak)) * (1 / LANES) if a.sinks else splat(0.0)
-    for piece in range(pieces):
-        state = _state(a, row, head, piece, scratch)
+    for piece in range(first, stop):
+        state = _state(arguments[0], row, head, piece, scratch)
         share = splat(1.0) if state[dim + LANES] == peak else exp2(splat(state[dim + LANES] - peak))
-        store(scratch, piece * LANES, share)
+        store(scratch, (piece - first) * LANES, share)
         totals += share * load(state, dim)
     out, scale = at(a.out, like, (row * a.kv_heads * a.group + head) * a.dim), a.v_scale / max(lane_sum(totals), 1e-30)
     for channel in range(0, a.dim, LANES):
         sums = splat(0.0)
-        for piece in range(pieces):
-            sums += load(scratch, piece * LANES) * load(_state(a, row, head, piece, scratch), channel)
+        for piece in range(first, stop):
+            sums += load(scratch, (piece - first) * LANES) * load(
+                _state(arguments[0], row, head, piece, scratch), channel
+            )
         store_until(out, channel, a.dim, sums * scale)
 
 
@@ -300,7 +313,7 @@ def _begin(arguments: Address, query: int, row: int, head: int, position: int, s
 @outlined
 def _end(arguments: Address, query: int, row: int, head: int, piece: int, scratch: Address) -> None:
     a = arguments[0].attending
-    dim, state = _padded(a.dim), _state(a, row, head, piece, scratch)
+    dim, state = _padded(a.dim), _state(arguments[0], row, head, piece, scratch)
     for channel in range(0, dim, LANES):
         store(state, channel, load(scratch, _SUMS + channel // PANEL * _BLOCK + query * PANEL + channel % PANEL))
     store(state, dim, load(scratch, _TOTALS + query * LANES))
@@ -320,13 +333,56 @@ def _fetch_first(
         _fetch(at(a.k, stored, _key_start(a, sequence, kv_head, key)), a.k_token, a.dim, 0, LANES)
 
 
+@outlined
+def _shared_length(arguments: Address, sequence: int) -> int:
+    d = arguments[0]
+    for group in range(d.attending.sequences // 2):
+        for member in range(int32s(d.group_starts)[group], int32s(d.group_starts)[group + 1]):
+            if int32s(d.members)[member] == sequence:
+                return int32s(d.shared_lengths)[group]
+    return 0
+
+
+@outlined
+def _attend_shared(arguments: Address, task: int, scratch: Address, like: Address, stored: Address) -> None:
+    """There is a task for each member, but one in every few does the work of those that follow it."""
+    d, a, group = arguments[0], arguments[0].attending, 0
+    member, (kv_head, piece) = task % a.sequences, divmod(task // a.sequences, d.shared_pieces)
+    starts, members, at_once = int32s(d.group_starts), ahead(int32s(d.members), member), _MOST_QUERIES // a.group
+    while group < a.sequences // 2 and starts[group + 1] <= member:
+        group += 1
+    if group == a.sequences // 2 or (member - starts[group]) % at_once:
+        return
+    queries, pages = min(at_once, starts[group + 1] - member) * a.group, int32s(d.shared_lengths)[group] // LANES
+    first, stop = pages * piece // d.shared_pieces * LANES, pages * (piece + 1) // d.shared_pieces * LANES
+    for query in range(queries):
+        sequence, head = members[query // a.group], kv_head * a.group + query % a.group
+        _begin(
+            arguments,
+            query,
+            np.int64(int32s(a.starts)[sequence]),
+            head,
+            int32s(a.contexts)[sequence] - 1,
+            scratch,
+            like,
+        )
+    _absorb_all(arguments, np.int64(members[0]), kv_head, queries, first, stop, scratch, like, stored)
+    for query in range(queries):
+        row, head = np.int64(int32s(a.starts)[members[query // a.group]]), kv_head * a.group + query % a.group
+        _end(arguments, query, row, head, piece - d.shared_pieces, scratch)
+
+
 def _attend_piece(arguments: Address, task: int, scratch: Address, like: Address, stored: Address) -> None:
     """Sequences vary fastest, so that every thread gets its share of the long ones and of the padding."""
     d, a = arguments[0], arguments[0].attending
+    if d.takes_shared:
+        _attend_shared(arguments, task, scratch, like, stored)
+        return
     sequence, (kv_head, piece) = task % a.sequences, divmod(task // a.sequences, a.pieces)
-    first_row, context = int32s(a.starts)[sequence], int32s(a.contexts)[sequence]
+    first_row, context = np.int64(int32s(a.starts)[sequence]), int32s(a.contexts)[sequence]
     rows, heads = int32s(a.starts)[sequence + 1] - first_row, range(kv_head * a.group, (kv_head + 1) * a.group)
-    oldest = max(context - rows - a.left, 0) & -LANES
+    shared = _shared_length(arguments, sequence) if d.shared_pieces else 0
+    oldest = max(context - rows - a.left, shared) & -LANES
     pieces = min(max((context - oldest) // _SHORTEST_PIECE, 1), a.pieces)
     if piece >= pieces or not rows:
         return
@@ -354,35 +410,51 @@ def _attend_piece(arguments: Address, task: int, scratch: Address, like: Address
         int64s(d.arrivals)[sequence * a.kv_heads + kv_head] = 0
     for row in range(first_row, first_row + rows):
         for head in heads:
-            _merge(arguments, row, head, pieces, scratch, like)
+            _merge(arguments, row, head, -d.shared_pieces if shared else 0, pieces, scratch, like)
+
+
+class _Plan(NamedTuple):
+    batch: Batch
+    states: Tensor
+    arrivals: Tensor
+    pieces: int
+    shared_pieces: int
 
 
 class DecodeAttention(AttentionKernel):
     claims: ClassVar[tuple[Claim, ...]] = (Claim(PagedAttention, *SCORING_FIELDS, *PAGING_FIELDS),)
     kinds = RowKind.DECODE | RowKind.VERIFY
+    reads_shared_once = True
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
         super().__init__(ops, platform)
         self._task = self.task(_attend_piece, Decoding, stored_dtype(self.op))
+        self.reads_shared_once = self.op.window is None and self.op.heads <= _MOST_QUERIES // 2 * self.op.kv_heads
 
-    def plan(self, batch: Batch) -> tuple[Batch, Tensor, Tensor]:
-        op, threads = self.op, self.team.threads
+    def _pieces(self, groups: int) -> int:
+        threads = self.team.threads
+        return 1 if groups >= 4 * threads else threads // math.gcd(groups, threads)
+
+    def plan(self, batch: Batch) -> _Plan:
+        op, verifies = self.op, RowKind.VERIFY in batch.kind
         # All but one of a recorded verify step's sequences may be padding.
-        groups = op.kv_heads * (1 if RowKind.VERIFY in batch.kind else batch.sequences)
-        pieces = 1 if groups >= 4 * threads else threads // math.gcd(groups, threads)
-        states = self.team.empty(
-            (batch.rows, pieces, op.heads, op.head_dim + -op.head_dim % PANEL + _STATE), torch.float32
-        )
-        return batch, states, torch.zeros(batch.sequences, op.kv_heads, dtype=torch.int64)
+        pieces = self._pieces(op.kv_heads * (1 if verifies else batch.sequences))
+        shares = self.reads_shared_once and batch.shared and len(batch.shared.members) == batch.sequences == batch.rows
+        shared_pieces = self._pieces(op.kv_heads) if shares else 0
+        shape = batch.rows, shared_pieces + pieces, op.heads, op.head_dim + -op.head_dim % PANEL + _STATE
+        arrivals = torch.zeros(batch.sequences, op.kv_heads, dtype=torch.int64)
+        return _Plan(batch, self.team.empty(shape, torch.float32), arrivals, pieces, shared_pieces)
 
     def preparation(self, batch: Batch, steps: Steps, tensors: Tensors) -> tuple[float, ...]:
         return (0,) * len(Preparation._fields)
 
-    def run(self, plan: tuple[Batch, Tensor, Tensor], steps: Steps, *tensors: Tensor) -> Tensors:
-        batch, states, arrivals = plan
-        attending, out = self.describe(batch, steps[-1], tensors, states, states.shape[1])
-        arguments = (*attending, *self.preparation(batch, steps, tensors), arrivals.data_ptr())
-        self.team.run(self._task.call(arrivals.numel() * states.shape[1], arguments))
+    def run(self, plan: _Plan, steps: Steps, *tensors: Tensor) -> Tensors:
+        batch, states, arrivals, pieces, shared_pieces = plan
+        attending, out = self.describe(batch, steps[-1], tensors, states, pieces)
+        addresses = map(address, (arrivals, *(batch.shared or [None] * 3)))
+        arguments = (*attending, *self.preparation(batch, steps, tensors), *addresses, shared_pieces)
+        calls = [(arrivals.numel() * shared_pieces, 1), (arrivals.numel() * pieces, 0)]
+        self.team.run(*(self._task.call(tasks, (*arguments, takes_shared)) for tasks, takes_shared in calls if tasks))
         return (out,)
 
 

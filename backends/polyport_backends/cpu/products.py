@@ -6,6 +6,7 @@ call, and its operand never passes from one core's cache to another's.
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -156,6 +157,14 @@ def _multiply_panel(arguments: Address, task: int, scratch: Address, like: Addre
     multiply_panel(arguments[0], task, scratch, like, stored, multiply)
 
 
+@lru_cache
+def _block_rows(rows: int, most: int, multiple: int, threads: int) -> int:
+    """If there are enough, each thread gets whole blocks, and so keeps the same rows from one call to the next."""
+    blocks = -(-rows // most)
+    blocks = max(blocks, min(blocks + -blocks % threads, rows // _FEWEST_BLOCK_ROWS))
+    return min(-(-rows // (blocks * multiple)) * multiple, most)
+
+
 class _PackedKernel(NativeKernel):
     @classmethod
     def matrix_layout(cls, op: Op, platform: Platform) -> Panels:
@@ -204,18 +213,15 @@ class Product(_PackedKernel):
             linear.float32_output,
         )  # fmt: skip
 
-    def _block_rows(self, rows: int) -> int:
-        """If there are enough, each thread gets whole blocks, and so keeps the same rows from one call to the next."""
-        blocks = -(-rows // self._most_rows)
-        blocks = max(blocks, min(blocks + -blocks % self.team.threads, rows // _FEWEST_BLOCK_ROWS))
-        return min(-(-rows // (blocks * self.rows_at_once)) * self.rows_at_once, self._most_rows)
-
     def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
         x, residual = tensors[-1].data_ptr(), tensors[0].data_ptr() if steps[4] else 0
         rows = tensors[-1].shape[0]
         # One thread may read x after another has begun to write.
         y = tensors[0] if residual not in (0, x) else self.team.empty((rows, self._width), self.ops[1].output_dtype)
-        matrix, block_rows = self._matrix.holding(steps[1].weights["weight"]), self._block_rows(rows)
+        matrix, block_rows = (
+            self._matrix.holding(steps[1].weights["weight"]),
+            _block_rows(rows, self._most_rows, self.rows_at_once, self.team.threads),
+        )
         arguments = (
             *matrix, *norm_arguments(steps[0]), x, residual, y.data_ptr(), weight_address(steps[1], "bias"),
             rows, block_rows, *self._spec,

@@ -1,5 +1,6 @@
 """A team of threads that runs native calls: at once, or as a recorded list that never returns to Python."""
 
+import ctypes
 import math
 import threading
 import weakref
@@ -22,6 +23,8 @@ SCRATCH_FLOATS = 2**20 - 16
 """What each task may use. One more cache line lies before it."""
 _REUSED_SIZES = range(2**20, 2**26)
 """The heap gives such buffers back to the system after each layer, and a prompt then pays for their pages again."""
+_LEAD = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+"""It takes the calls as bytes."""
 
 
 class Team:
@@ -36,7 +39,8 @@ class Team:
         self._control[[workers.THREADS, workers.ASLEEP]] = threads, threads - 1
         self._scratch = aligned(threads * (64 + 4 * SCRATCH_FLOATS)).reshape(threads, -1)[:, 64:]
         self._counters = torch.empty(0, dtype=torch.int64)
-        self._lead = partial(_compile(workers.lead, 5), self._control.ctypes.data)
+        lead = ctypes.cast(_compile(workers.lead, 5), _LEAD)
+        self._lead = partial(lead, self._control.ctypes.data, self._scratch.ctypes.data)
         self._busy = threading.Lock()
         self._recorded: list[bytes] | None = None
         self._idle_blocks: defaultdict[tuple[bool, int], list[np.ndarray]] = defaultdict(list)
@@ -82,8 +86,7 @@ class Team:
             if self._control[workers.ASLEEP]:
                 for alarm in self._alarms:
                     alarm.set()
-            address = np.frombuffer(calls, np.uint8).ctypes.data
-            self._lead(address, count, self._counters.data_ptr(), self._scratch.ctypes.data)
+            self._lead(calls, count, self._counters.data_ptr())
 
 
 def _compile(function: Callable[..., None], parameters: int) -> Any:

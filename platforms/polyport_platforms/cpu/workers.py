@@ -143,7 +143,7 @@ def _wait_until_empty(control: Any) -> None:
         spins = _relax(spins)
 
 
-def lead(control_address: int, calls: int, count: int, counters: int, scratch: int) -> None:
+def lead(control_address: int, scratch: int, calls: int, count: int, counters: int) -> None:
     """Run the calls in order, with whichever helpers turn up."""
     control = _words(control_address)
     for line in range(count * (control[THREADS] + 1)):
