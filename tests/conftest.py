@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,10 @@ settings.load_profile("quick")
 os.environ.setdefault("POLYPORT_CACHE_DIR", str(Path(__file__).parents[1] / ".polyport_cache"))
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when a kernel is defined
+    if find_spec("triton"):
+        from support.interpreter import mend_interpreter
+
+        mend_interpreter()
 # A process for each tiny model would take most of the run. Isolation has tests of its own.
 Platform.isolates_probes = False
 # torch's threads crawl when test processes share cores. Ours must not, and an odd count shares tasks out unevenly.
@@ -31,6 +36,9 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="The real device for test_on_device.py and for scenarios.")
     parser.addoption("--scenarios", type=int, help="How many test_features_together.py runs, in place of a quick few.")
     parser.addoption("--first-seed", type=int, default=0, help="The seed of the first of those.")
+    parser.addoption(
+        "--cases", choices=("cover", "all"), help="Of tests/kernels. A GPU runs all unless told otherwise."
+    )
     parser.addoption("--update-support", action="store_true", help="Rewrite the table in docs/support.md.")
 
 

@@ -35,6 +35,8 @@ class CudaPlatform(Accelerator):
         self.local_memory = self.properties.shared_memory_per_block_optin
         self.features = frozenset({"nvidia", "triton", "float32_products"})
         self.rules = (*self._vision_rules(), *self._decoder_rules(), Rule("triton"))
+        if self.capability >= (8, 0):
+            self.features |= {"register_operands"}
         if self.capability >= (8, 9):
             self.features |= {"fp8"}
         if self.capability >= (9, 0):

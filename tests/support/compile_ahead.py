@@ -11,16 +11,10 @@ from polyport.conformance.cases import accepted_cases
 from polyport.conformance.trial import make_scene
 from polyport.registry.kernel import line_up
 from polyport_backends.triton import KERNELS
-from support.platforms import InterpretedPlatform
+from support.platforms import chip_like
 
-# Each with the shared memory that one block may use.
-TARGETS = {
-    "sm80": (GPUTarget("cuda", 80, 32), 163 * 1024),
-    "sm89": (GPUTarget("cuda", 89, 32), 99 * 1024),
-    "sm90": (GPUTarget("cuda", 90, 32), 227 * 1024),
-    "sm100": (GPUTarget("cuda", 100, 32), 227 * 1024),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), 64 * 1024),
-}
+TARGETS = {f"sm{arch}": GPUTarget("cuda", arch, 32) for arch in (80, 89, 90, 100)}
+TARGETS["gfx942"] = GPUTarget("hip", "gfx942", 64)
 
 
 class AbsentDriver:
@@ -39,16 +33,12 @@ class AbsentDriver:
 
 def compile_only(name):
     """Returns a platform for the target, and the list that gathers what is compiled for it."""
-    target, shared_memory = TARGETS[name]
-    triton.runtime.driver.set_active(AbsentDriver(target))
+    triton.runtime.driver.set_active(AbsentDriver(TARGETS[name]))
     compiled, launch = [], JITFunction.run
     JITFunction.run = lambda self, *args, warmup, **kwargs: compiled.append(launch(self, *args, warmup=True, **kwargs))
-    platform = InterpretedPlatform()
-    platform.local_memory, platform.parallelism = shared_memory, 132
-    if target.backend == "cuda" and target.arch >= 90:
-        platform.features |= {"dependent_launch", "tile_copies"}
-    if target.backend == "cuda" and target.arch >= 89:
-        platform.features |= {"fp8"}
+    platform = chip_like(name)
+    if "tile_copies" in platform.features:
+        platform.features |= {"dependent_launch"}
     return platform, compiled
 
 

@@ -34,11 +34,28 @@ class InterpretedPlatform(HostPlatform):
     """Emulates a GPU: our Triton kernels run in the interpreter, which has no bfloat16."""
 
     name = "interpreted"
-    features = frozenset({"triton"})
+    features = frozenset({"triton", "register_operands"})
     dtypes = (torch.float16, torch.float32)
     rules = (Rule("triton"),)
     parallelism = 4
     local_memory = 227 * 1024
+
+
+# The shared memory that one block may use, in KiB, and the features beyond Triton itself.
+CHIPS = {
+    "sm80": (163, {"register_operands"}),
+    "sm89": (99, {"register_operands", "fp8"}),
+    "sm90": (227, {"register_operands", "fp8", "tile_copies"}),
+    "sm100": (227, {"register_operands", "fp8", "tile_copies"}),
+    "gfx942": (64, set()),
+}
+
+
+def chip_like(name):
+    """Kernels choose their paths and tilings as they would on that chip."""
+    platform, (memory, features) = InterpretedPlatform(), CHIPS[name]
+    platform.local_memory, platform.parallelism, platform.features = memory * 1024, 132, {"triton", *features}
+    return platform
 
 
 def triton_platform():

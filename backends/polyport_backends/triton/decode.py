@@ -213,7 +213,7 @@ class DecodeAttention(RotatingKernel):
 
     def plan(self, batch: Batch) -> Plan:
         heads, table, contexts = self.heads, batch.page_table, batch.context_lens
-        shares = bool(batch.shared) and self.tokens == 1 and not self.scoring.windowed
+        shares = bool(batch.shared) and batch.sequences > 1 and self.tokens == 1 and not self.scoring.windowed
         tiling, depth = self.tiling(batch.sequences, shares)
         spare, runs = ceil_div(depth * self.platform.parallelism, heads.kv_heads), None
         if self.tokens > 1:
@@ -260,6 +260,8 @@ class VerifyAttention(DecodeAttention):
         yield from super().objections((None, None, None, *ops), platform)
         if not ops[0].causal:
             yield "takes only causal attention"
+        if ops[0].heads > 32 * ops[0].kv_heads:
+            yield "takes at most 32 heads for each KV head, or two tokens would outgrow a tile"
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
         super().__init__((None, None, None, *ops), platform)

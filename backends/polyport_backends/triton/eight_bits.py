@@ -38,7 +38,9 @@ def widen(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Exact, for every type."""
     if x.dtype == tl.uint8:
         bits = x.to(tl.uint16)
-        x = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True) * 256
+        size = (bits & 0x7F) << 7
+        size |= (size + 0x80) & 0x4000  # only NaN's code carries, and that fills the exponent
+        x = ((bits & 0x80) << 8 | size).to(tl.float16, bitcast=True) * 256
     if x.dtype != DTYPE and DTYPE == tl.bfloat16:  # noqa: SIM300 (the compiler's constant has the operator)
         x = x.to(tl.float32)  # the direct conversion runs at a quarter of the speed
     return x.to(DTYPE)
@@ -46,11 +48,14 @@ def widen(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """To FP8, or to its bytes."""
-    x = tl.clamp(x, -LARGEST, LARGEST)
+    """From float32 to FP8, or to its bytes. NaN stays, so that an overflow still shows."""
+    x = tl.clamp(x, -LARGEST, LARGEST, tl.PropagateNan.ALL)
     if DTYPE == tl.uint8:  # noqa: SIM300
-        bits = (x / 256).to(tl.float16).to(tl.uint16, bitcast=True)
-        x = (bits >> 8 & 0x80) | ((bits & 0x7FFF) + 0x3F + (bits >> 7 & 1)) >> 7
+        # Added to a number 2^20 times its own power of two, a value keeps just the bits that FP8 has.
+        bits = x.to(tl.uint32, bitcast=True)
+        large = tl.maximum((bits & 0x7F800000).to(tl.float32, bitcast=True), 2.0**-6) * 2.0**20
+        size = ((tl.abs(x) + large - large) / 256).to(tl.float16).to(tl.uint16, bitcast=True) >> 7
+        x = (bits >> 24 & 0x80) | tl.where(x == x, size, 0x7F)
     return x.to(DTYPE)
 
 

@@ -4,7 +4,7 @@ Such a kernel starts while the one before it still runs. Until `await_inputs` it
 this step writes (weights, earlier tokens' pages, the batch), and may write nothing.
 """
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import triton
 import triton.language as tl
@@ -26,6 +26,11 @@ class TritonKernel(Kernel):
 def weight_of(step: Any, name: str = "weight") -> Tensor | None:
     """For an optional claim's step. Triton compiles out whatever depends on a None."""
     return step and step.tensor(name)
+
+
+def may_overwrite(residual: Tensor | None, x: Tensor) -> TypeGuard[Tensor]:
+    """Not if it is the input too, which other programs may still be reading."""
+    return residual is not None and residual.data_ptr() != x.data_ptr()
 
 
 def power_of_two(count: int, at_least: int = 1) -> int:

@@ -7,6 +7,7 @@ from polyport.batch import Batch
 from polyport.ops import Add, Linear, Tensors
 from polyport.registry.kernel import DEVICE_GRAPH, Claim, Kernel, Steps
 from polyport.registry.reference import Reference
+from polyport_backends.triton.launch import may_overwrite
 
 
 class LibraryProduct(Kernel):
@@ -19,7 +20,8 @@ class LibraryProduct(Kernel):
         linear, add = self.ops
         x, weight, bias = tensors[-1], steps[0].tensor("weight").T, steps[0].tensor("bias")
         if add:
-            y = tensors[0].addmm_(x, weight, alpha=linear.scale)
+            residual = tensors[0] if may_overwrite(tensors[0], x) else tensors[0].clone()
+            y = residual.addmm_(x, weight, alpha=linear.scale)
             return (y if bias is None else y.add_(bias, alpha=linear.scale),)
         if linear.output_dtype != linear.dtype and "float32_products" in self.platform.features:
             y = torch.mm(x, weight, out_dtype=torch.float32)

@@ -17,6 +17,7 @@ from polyport_backends.triton.launch import (
     TritonKernel,
     await_inputs,
     let_next_start,
+    may_overwrite,
     power_of_two,
     prefetch,
     weight_of,
@@ -175,7 +176,7 @@ class AdaptedSkinnyProduct(TritonKernel):
     def run(self, plan: Batch, steps: Steps, *tensors: Tensor) -> Tensors:
         (gate, add), x, shape, tiling = self.ops[-2:], tensors[-1], self.adapted, self.tiling
         [y], rows = self.base.run(plan, (steps[1], None, None), x), x.shape[0]
-        out = tensors[0] if add else y.new_empty((rows, gate.width)) if gate else y
+        out = tensors[0] if add and may_overwrite(tensors[0], x) else y.new_empty((rows, gate.width)) if gate else y
         _adapt_rows[shape.column_tiles(tiling.columns, gate), rows](
             x, y, add and tensors[0], out, *bank_arguments(steps[2].bank), plan.adapters.of(rows).slots, self.bounds,
             gate, shape, tiling, num_warps=tiling.warps, **self.launch,

@@ -30,10 +30,10 @@ def _visible(CONTEXTS: tl.tensor, SKIPS: tl.tensor, each: tl.tensor, sequences: 
     return skips, contexts
 
 
-@triton.jit(do_not_specialize=["sequences", "spare"], do_not_specialize_on_alignment=["CONTEXTS", "SKIPS"])
+@triton.jit(do_not_specialize=["sequences", "spare"], do_not_specialize_on_alignment=["CONTEXTS", "SKIPS", "SIZES"])
 def _cut(
-    CONTEXTS: tl.tensor, SKIPS: tl.tensor, PIECES: tl.tensor, SPANS: tl.tensor, sequences: tl.tensor, spare: tl.tensor,
-    C: tl.constexpr,
+    CONTEXTS: tl.tensor, SKIPS: tl.tensor, SIZES: tl.tensor, PIECES: tl.tensor, SPANS: tl.tensor, sequences: tl.tensor,
+    spare: tl.tensor, C: tl.constexpr,
 ) -> None:  # fmt: skip
     """Describe one piece."""
     piece, lanes = tl.program_id(0), tl.arange(0, 512)
@@ -43,7 +43,7 @@ def _cut(
         visible += tl.sum(contexts - skips)
     most_tiles = tl.maximum(tl.cdiv(visible, spare * C.keys), 1).to(tl.int32)
     record = PIECES + piece * _FIELDS + 0 * lanes
-    earlier = 0
+    earlier, earlier_parts = 0, 0
     for first in range(0, sequences, 512):
         skips, contexts = _visible(CONTEXTS, SKIPS, first + lanes, sequences, C)
         tiles = tl.cdiv(contexts - skips, C.keys)
@@ -57,20 +57,29 @@ def _cut(
         tl.store(record + 2, tl.minimum(starts + length, contexts), owner)
         tl.store(record + 3, contexts, owner)
         tl.store(record + 4, counts, owner)
+        first_parts = firsts
+        if SIZES is not None:
+            sizes = tl.load(SIZES + first + lanes, first + lanes < sequences, 0)
+            first_parts = earlier_parts + tl.cumsum(counts * sizes, 0) - counts * sizes
+            tl.store(record + 5, first_parts + (piece - firsts) * sizes, owner)
+            earlier_parts += tl.sum(counts * sizes)
         noted = first + lanes < tl.where(piece == 0, sequences, 0)
-        tl.store(SPANS + 2 * (first + lanes), firsts, noted)
+        tl.store(SPANS + 2 * (first + lanes), first_parts, noted)
         tl.store(SPANS + 2 * (first + lanes) + 1, counts, noted)
         earlier += tl.sum(counts)
     tl.store(PIECES + piece * _FIELDS + 4, 0, piece >= earlier)
 
 
-def cut(contexts: Tensor, spare: int, cutting: Cutting, skips: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """A record for each piece, and each context's first piece and count of pieces. `skips` are keys to leave out.
+def cut(
+    contexts: Tensor, spare: int, cutting: Cutting, skips: Tensor | None = None, sizes: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """A record for each piece, and each context's first part and count of pieces. `skips` are keys to leave out.
 
+    A piece's result is one part, or as many as its context has in `sizes`.
     There are `spare` more records than contexts. The unused ones come last, and there is always one.
     """
     pieces, spans = contexts.new_empty((len(contexts) + spare, _FIELDS.value)), contexts.new_empty((len(contexts), 2))
-    _cut[(len(pieces),)](contexts, skips, pieces, spans, len(contexts), spare, cutting)
+    _cut[(len(pieces),)](contexts, skips, sizes, pieces, spans, len(contexts), spare, cutting)
     return pieces, spans
 
 
@@ -82,11 +91,17 @@ def read_piece(PIECES: tl.tensor, piece: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def first_part_of(PIECES: tl.tensor, piece: tl.tensor) -> tl.tensor:
+    """Of a piece that was cut with `sizes`."""
+    return tl.load(PIECES + piece * _FIELDS + 5)
+
+
+@triton.jit
 def store_part(
     PARTS: tl.tensor, LOG_TOTALS: tl.tensor, at: tl.tensor, real: tl.tensor, state: tl.tuple, H: tl.constexpr
 ) -> None:
     peak, total, result = state
-    tl.store(PARTS + at[:, None] * H.tile_dim + tl.arange(0, H.tile_dim)[None, :], result, real[:, None])
+    tl.store(PARTS + at.to(tl.int64)[:, None] * H.tile_dim + tl.arange(0, H.tile_dim)[None, :], result, real[:, None])
     tl.store(LOG_TOTALS + at, peak + tl.log2(total), real)
 
 
@@ -101,7 +116,7 @@ def members(tokens: tl.tensor, kv_head: tl.tensor, H: tl.constexpr, QUERIES: tl.
 @triton.jit(do_not_specialize=["runs", "first_shared"])
 def _merge(
     PARTS: tl.tensor, LOG_TOTALS: tl.tensor, OUT: tl.tensor, SPANS: tl.tensor, RUNS: tl.tensor, runs: tl.tensor,
-    TEAM_SPANS: tl.tensor, PLACES: tl.tensor, first_shared: tl.tensor, TEAM: tl.constexpr,
+    TEAM_SPANS: tl.tensor, PLACES: tl.tensor, first_shared: tl.tensor,
     H: tl.constexpr, T: tl.constexpr, AT_ONCE: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """A run's own parts, and then those of its shared prefix."""
@@ -112,7 +127,8 @@ def _merge(
         row, tokens = tl.load(RUNS + 2 * runs + run), tl.load(RUNS + 3 * runs + run)
     if PLACES is not None:
         TEAM_SPANS += 2 * tl.load(PLACES + runs + run)
-        first_shared += tl.load(TEAM_SPANS) * TEAM + tl.load(PLACES + 2 * runs + run)
+        first_shared += tl.load(TEAM_SPANS) + tl.load(PLACES + 2 * runs + run)
+        team_size = tl.load(PLACES + 3 * runs + run)
         own, count = count, count + tl.where(tl.load(PLACES + run) > 0, tl.load(TEAM_SPANS + 1), 0)
     elif count <= 1:  # that piece has stored the result
         if tl.program_id(0) == 0:
@@ -124,12 +140,10 @@ def _merge(
     await_inputs(EARLY)
     for start in range(0, count, AT_ONCE):
         index = start + tl.arange(0, AT_ONCE)[None, :]
-        parts = (
-            first + index
-            if PLACES is None
-            else tl.where(index < own, first + index, first_shared + (index - own) * TEAM)
-        )
-        at = parts * stride + place[:, None]
+        parts = first + index
+        if PLACES is not None:
+            parts = tl.where(index < own, parts, first_shared + (index - own) * team_size)
+        at = (parts * stride + place[:, None]).to(tl.int64)
         scores = tl.load(LOG_TOTALS + at, index < count, -float("inf"))
         results = tl.load(
             PARTS + at[:, :, None] * H.tile_dim + tl.arange(0, H.tile_dim), (index < count)[:, :, None], 0.0
@@ -147,6 +161,6 @@ def merge(
     warps = 4 if tiling.warps > 1 else 2
     at_once = max(1024 * warps * min(tiling.tokens, 2) // (tiling.queries * heads.tile_dim), 1)
     _merge[(len(spans) * heads.kv_heads,)](
-        *results, out, spans, runs, len(spans), *(shared or (None,) * 4), heads, tiling, at_once,
+        *results, out, spans, runs, len(spans), *(shared or (None,) * 3), heads, tiling, at_once,
         num_warps=warps, num_stages=1, **launch,
     )  # fmt: skip

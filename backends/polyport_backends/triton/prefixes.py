@@ -16,7 +16,7 @@ from polyport.platform import Platform
 from polyport.registry.kernel import Ops
 from polyport_backends.triton.heads import Heads, Strides, cache_arguments, for_keys, load_heads, of_values
 from polyport_backends.triton.launch import TritonKernel, await_inputs, let_next_start, power_of_two
-from polyport_backends.triton.pieces import Cutting, cut, read_piece, store_part
+from polyport_backends.triton.pieces import Cutting, cut, first_part_of, read_piece, store_part
 from polyport_backends.triton.prefill import flash_tiling, sweep
 from polyport_backends.triton.ragged import find_tile, tile_count
 from polyport_backends.triton.softmax import Scoring, empty_state
@@ -29,7 +29,7 @@ def _list_teams(
 ) -> None:  # fmt: skip
     """A team is as many members of a group as fit a tile. Three lists: its length, first member and size.
 
-    Each sequence gets its length, its team and its place there.
+    Each sequence gets its length, its team, its place there and the team's size.
     """
     team, teams, places = tl.program_id(0), tl.num_programs(0), tl.arange(0, LANES)
     group, start, members, first = find_tile(STARTS, sequences // 2, team, SIZE)
@@ -42,6 +42,7 @@ def _list_teams(
     tl.store(PLACES, length, places < size)
     tl.store(PLACES + sequences, team, places < size)
     tl.store(PLACES + 2 * sequences, places, places < size)
+    tl.store(PLACES + 3 * sequences, size, places < size)
 
 
 @triton.jit(
@@ -68,7 +69,7 @@ def _attend_prefixes(
             empty_state(T.queries, H), q, tl.load(CONTEXTS + rows) - 1, heads, KEYS + within, VALUES + within,
             PAGES + tl.load(members).to(tl.int64) * table_width, SLOPES, start, stop, stop, STRIDES, H, S, T, False,
         )  # fmt: skip
-        at = (first_part + piece * (T.queries // H.group) + places) * H.heads + heads
+        at = (first_part + first_part_of(PIECES, piece) + places) * H.heads + heads
         store_part(PARTS, LOG_TOTALS, at, real, (peak, total, of_values(sums, total, SCALES)), H)
         piece = tl.minimum(piece + stride, teams + stride - 1)
         team, start, stop, _context, count = read_piece(PIECES, piece)
@@ -99,12 +100,13 @@ class SharedPrefixAttention(TritonKernel):
         assert SHARING_STEP % self.tiling.keys == 0
         size, sequences, contexts = self.tiling.queries // self.heads.group, batch.sequences, batch.context_lens
         count, table = tile_count(sequences, sequences // 2, size), batch.page_table
-        teams, places = contexts.new_empty((3, count)), contexts.new_zeros((3, sequences))
+        teams, places = contexts.new_empty((3, count)), contexts.new_zeros((4, sequences))
         _list_teams[(count,)](*batch.shared, teams, places, sequences, size, power_of_two(size))
-        pieces, spans = cut(teams[0], self.spare, Cutting(self.tiling.keys, self.scoring.left))
+        pieces, spans = cut(teams[0], self.spare, Cutting(self.tiling.keys, self.scoring.left), sizes=teams[2])
         attending = table, table.stride(0), contexts, batch.shared.members, teams, count, pieces, first_part
-        merging = spans, places, first_part, size
-        return PrefixPlan(places[0], len(pieces) * size, attending, merging)
+        # Each sequence is in one team's first piece, and there are fewer than `spare` other pieces.
+        parts = sequences + self.spare * min(size, sequences)
+        return PrefixPlan(places[0], parts, attending, (spans, places, first_part))
 
     def attend(self, plan: PrefixPlan, step: Step, results: Tensors, *tensors: Tensor) -> None:
         _attend_prefixes[(self.spare * self.heads.kv_heads,)](

@@ -102,6 +102,8 @@ class FewRowsProduct(FusedProduct):
     @classmethod
     def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
         yield from super().objections(ops, platform)
+        if "register_operands" not in platform.features:
+            yield "needs matrix units that take their operands from the registers of 32 threads"
         if ops[1].quantization or ops[1].in_features * ops[1].out_features > 2**16 * platform.parallelism:
             yield "a pipeline is faster for 8-bit weights, and for any that outgrow the chip's registers"
 

@@ -11,11 +11,7 @@ from polyport.ops import Add, GatedActivation, Linear, Norm, Tensors
 from polyport.platform import Platform
 from polyport.registry.kernel import Claim, Ops, Steps
 from polyport_backends.triton.eight_bits import block_objections, matrix_of, scale_block
-from polyport_backends.triton.launch import (
-    TritonKernel,
-    ceil_div,
-    prefetch,
-)
+from polyport_backends.triton.launch import TritonKernel, ceil_div, may_overwrite, prefetch
 from polyport_backends.triton.product_tilings import Tiling
 from polyport_backends.triton.rowwise import activate
 
@@ -127,5 +123,5 @@ class FusedProduct(TritonKernel):
         """The weight, its scales, the bias, the residual and the output."""
         linear, x = steps[self._at], tensors[-1]
         residual = tensors[0] if self.ops[-1] else None
-        y = x.new_empty((x.shape[0], width), dtype=linear.op.output_dtype) if residual is None else residual
+        y = residual if may_overwrite(residual, x) else x.new_empty((x.shape[0], width), dtype=linear.op.output_dtype)
         return *matrix_of(linear, self.platform), linear.tensor("bias"), residual, y

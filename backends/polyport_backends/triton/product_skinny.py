@@ -43,11 +43,8 @@ def _skinny_product(
         sums = tl.full((P.slices, P.tile_rows, ROWS), 0, tl.float32)
     else:
         firsts, sums = 0, tl.full((P.tile_rows, ROWS), 0, tl.float32)
-    rows, across, down = (
-        tl.arange(0, ROWS),
-        firsts + tl.arange(0, share)[None, :],
-        firsts + tl.arange(0, share)[:, None],
-    )
+    rows = tl.arange(0, ROWS)
+    across, down = firsts + tl.arange(0, share)[None, :], firsts + tl.arange(0, share)[:, None]
     await_inputs(EARLY)
     let_next_start(EARLY and P.holds_back)
     residual = None if RESIDUAL is None else tl.load(RESIDUAL + places[0], places[1])
@@ -78,14 +75,7 @@ class SkinnyProduct(FusedProduct):
         product = self.product(rows)
         *operands, y = self.operands(steps, tensors, product.width)
         _skinny_product[(product.programs,)](
-            x,
-            *operands,
-            y,
-            x.shape[0],
-            rows,
-            product,
-            num_warps=product.warps,
-            num_stages=product.stages,
-            **self.launch,
-        )
+            x, *operands, y, x.shape[0], rows, product,
+            num_warps=product.warps, num_stages=product.stages, **self.launch,
+        )  # fmt: skip
         return (y,)

@@ -16,13 +16,7 @@ from polyport.registry.kernel import Claim, Ops, Steps
 from polyport.registry.rules import ALL_ROWS
 from polyport_backends.triton.eight_bits import row_scales, widen
 from polyport_backends.triton.launch import await_inputs, ceil_div, let_next_start
-from polyport_backends.triton.product_fusion import (
-    EPILOGUE,
-    LINEAR,
-    NORM,
-    FusedProduct,
-    Product,
-)
+from polyport_backends.triton.product_fusion import EPILOGUE, LINEAR, NORM, FusedProduct, Product
 from polyport_backends.triton.product_tilings import square_tiling
 from polyport_backends.triton.rowwise import activate, normalise
 
@@ -88,13 +82,16 @@ def _tiled_product(
 
 class _TiledProduct(FusedProduct):
     claims = (NORM, LINEAR, *EPILOGUE)
+    eight_bits = False
 
     @classmethod
     def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
         yield from super().objections(ops, platform)
         if ops[1].in_features % 16:
             yield "needs in_features to be a multiple of 16"
-        if not (ops[1].quantization or "tile_copies" in platform.features):
+        if bool(ops[1].quantization) != cls.eight_bits:
+            yield f"takes {'only' if cls.eight_bits else 'no'} 8-bit weights"
+        elif not (cls.eight_bits or "tile_copies" in platform.features):
             yield "needs a chip that copies whole tiles"
 
     def __init__(self, ops: Ops, platform: Platform) -> None:
@@ -126,10 +123,7 @@ class EightBitProduct(_TiledProduct):
     """Where the chip has FP8 arithmetic, each row of inputs is rounded to FP8 too, along with its norm."""
 
     rows = range(17, ALL_ROWS.stop)
-
-    @classmethod
-    def objections(cls, ops: Ops, platform: Platform) -> Iterator[str]:
-        yield from super().objections(ops, platform) if ops[1].quantization else ["takes only 8-bit weights"]
+    eight_bits = True
 
 
 class MiddleProduct(_TiledProduct):

@@ -87,7 +87,7 @@ def square_tiling(linear: Linear, rows: int, itemsize: int, gated: bool, platfor
     if rows > 128 and not scale_block(linear) and platform.local_memory > 200 * 1024:
         shapes.append((128, 256))
     height, tile_rows = min(shapes, key=time)
-    span, overlaps = height + tile_rows, tile_rows == 256 and not linear.float32_output
+    span, overlaps = height + tile_rows, tile_rows == 256 and linear.output_dtype != torch.float32
     depth = min(2 ** (platform.local_memory // (4 * span * itemsize)).bit_length() // 2, 256)
     depth = max(min(depth, power_of_two(linear.in_features), scale_block(linear) or depth), 32)
     room = platform.local_memory - overlaps * height * tile_rows * (1 if gated else 2)

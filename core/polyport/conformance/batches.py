@@ -40,8 +40,9 @@ _MENU = (
 SHARING = [
     *(Extent(RowKind.DECODE, 1, *sizes) for sizes in ((400, 384), (129, 128), (200, 0), (385, 384), (300, 128))),
     *(PADDING, Extent(RowKind.DECODE, 1, 600, 384)),
+    *(Extent(RowKind.DECODE, 1, context, 128) for context in range(130, 136)),
 ]
-"""Two groups of decoding sequences, and one that shares nothing."""
+"""Two groups of decoding sequences, and one that shares nothing. With many heads, the larger outgrows a tile."""
 _RECORDED_PADDING = (Extent(RowKind.VERIFY, 0, 0), Extent(RowKind.CONTINUED, 3, 0), Extent(RowKind.CONTINUED, 0, 0))
 """Only a kernel that can be recorded meets these."""
 

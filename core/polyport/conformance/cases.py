@@ -1,6 +1,6 @@
 """The cases that every backend faces: each op's own, and the runs that real blocks are made of."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
@@ -47,10 +47,11 @@ class Case(NamedTuple):
 
 
 def accepted_cases(
-    backend: str, kernels: Sequence[type[Kernel]], platform: Platform, dtype: torch.dtype
+    backend: str, kernels: Sequence[type[Kernel]], platform: Platform, dtype: torch.dtype, more: Iterable[Op] = ()
 ) -> Iterator[Case]:
     """Every case to which one of the kernels has no objection, with its fewest rows and with many."""
     runs: list[tuple[Op, ...]] = [(op,) for kind in OPS if not kind.free for op in kind.cases(dtype)]
+    runs += [(op,) for op in more]
     runs += [
         layer[start:]
         for layer in (*_layers(dtype), *_other_blocks(dtype), *_adapted_blocks(dtype))

@@ -14,7 +14,7 @@ from polyport.batch import Batch
 from polyport.conformance.batches import ADAPTER_SLOTS, Extent, example_batch
 from polyport.conformance.guards import Guards
 from polyport.kv_cache import CacheFormat, CustomLayout, KVCache
-from polyport.ops import CacheOp, LowRank, Op, PagedAttention, RecurrentOp, Rope, Step
+from polyport.ops import CacheOp, GatedActivation, Linear, LowRank, Op, PagedAttention, RecurrentOp, Rope, Step
 from polyport.platform import Platform
 from polyport.registry.kernel import Candidate, line_up, stack_effect
 from polyport.state import State
@@ -148,13 +148,20 @@ def trial(candidate: Candidate, platform: Platform, extents: Sequence[Extent]) -
         pairs["the key cache"] = ours.cache.keys.flatten(0, 1), theirs.cache.keys.flatten(0, 1)
         pairs["the value cache"] = ours.cache.values.flatten(0, 1), theirs.cache.values.flatten(0, 1)
     pairs |= {f"the state of {step.op.name}": (step.state.data, other.data) for step, other in states}
-    # The reference rounds after each op and a fused kernel does not, so independent errors add up.
-    tolerance = math.hypot(*(op.tolerance for op in candidate.run if not op.free))
+    tolerance = _tolerance(candidate.run)
     for name, (x, y) in pairs.items():
         error = worst_row_error(x, y)
         if not error <= tolerance:
             return f"{name} is off by {error:.2g} of its size, where {tolerance:.2g} is allowed"
     return None
+
+
+def _tolerance(run: Sequence[Op]) -> float:
+    """The reference rounds after each op and a fused kernel does not, so independent errors add up."""
+    errors = [op.tolerance for op in run if not op.free]
+    if any(isinstance(op, GatedActivation) for op in run):  # rounded inputs reach both of its factors
+        errors += [op.quantization.tolerance for op in run if isinstance(op, Linear) and op.quantization]
+    return math.hypot(*errors)
 
 
 def worst_row_error(actual: Tensor, expected: Tensor) -> float:
