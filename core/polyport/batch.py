@@ -35,6 +35,8 @@ class RowKind(enum.Flag):
     PROMPT = CONTINUED | FRESH
     ANY = DECODE | PROMPT | VERIFY
 
+    __hash__ = object.__hash__  # an enum's own is written in Python, and a step hashes one for each sequence
+
 
 MOST_VERIFY_ROWS = 32
 """Of one sequence."""

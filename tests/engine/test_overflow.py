@@ -1,5 +1,7 @@
 """A request whose activations overflow gets an error, and must be the only one that does."""
 
+from dataclasses import replace
+
 import pytest
 from safetensors.torch import load_file, save_file
 
@@ -8,7 +10,7 @@ from polyport.kv_cache import CacheFormat
 from polyport.registry.discovery import open_platform
 from standins import nvidia, xpu
 from support.tiny_models import VOCABULARY, as_prompts, random_tokens
-from support.vendor_checks import assert_results_match, greedy, open_model
+from support.vendor_checks import NGRAM, assert_results_match, greedy, open_model
 
 OVERFLOWS = VOCABULARY - 1
 
@@ -64,3 +66,35 @@ def test_a_prefix_that_it_computed_is_computed_again(checkpoints, overflowing, f
     assert "overflowed" in spoilt.outputs[0].stop_reason
     assert_results_match(checkpoints, family, [bystander, *results])
     assert caplog.text.count("overflowed") == 1
+
+
+@pytest.mark.parametrize("options", [{}, {"speculative_config": NGRAM}, {"pipeline_parallel_size": 2}])
+def test_prompts_that_came_with_it_are_computed_again(checkpoints, overflowing, options):
+    """The reference's attention spreads NaN to all of a chunk's rows."""
+    overflowing("llama")
+    shared = random_tokens(40, 0)
+    prompts = as_prompts([*shared, OVERFLOWS, 1, 2], [*shared, 5], [*shared, 6], [7, 8] * 4)
+    with open_model(checkpoints, "llama", "cpu", backend="reference", **options) as llm:
+        _, *results = llm.generate(prompts, [greedy(3), greedy(1), greedy(5), greedy(5)])
+        llm.engine.scheduler.audit()
+    assert [each.num_cached_tokens for each in results] == [0, 0, 0]
+    assert_results_match(checkpoints, "llama", results)
+
+
+def test_it_was_aborted_unseen_and_a_grammar_took_void_tokens(checkpoints, overflowing, monkeypatch):
+    """As on an accelerator, the step after the victim's prompt is launched before that one is seen."""
+    overflowing("llama")
+    shared = random_tokens(40, 0)
+    params = replace(greedy(6), ignore_eos=False, structured_outputs={"regex": "a[0-9]b[0-9]+"})
+    with open_model(checkpoints, "llama", "cpu", backend="reference") as llm:
+        [expected] = llm.generate(as_prompts([*shared, 5]), params)
+        llm.engine.reset()
+        monkeypatch.setattr(type(llm.platform.fence()), "query", lambda _: False)
+        long = llm.prompts.read(*as_prompts([*shared, *[OVERFLOWS] * 100]))
+        culprit = llm.answers(llm.intake.request(long, llm.intake.complete(greedy(1))))
+        llm.engine.add(culprit)
+        llm.engine.step()
+        llm.engine.abort(culprit)
+        [found] = llm.generate(as_prompts([*shared, 5]), params)
+        assert llm.engine.statistics().preemptions == 1
+    assert found.outputs == expected.outputs

@@ -142,7 +142,7 @@ def test_no_page_or_state_is_leaked_or_booked_twice(
                         scheduler.settle(sequence, len(tokens) - 1)
                     for token in tokens:
                         assert token == next_token(sequence.tokens)
-                        scheduler.accept(sequence, token)
+                        scheduler.accept([sequence], [token])
                     assert len(sequence.tokens) <= sequence.limit
                     if len(sequence.tokens) == sequence.limit:
                         live.remove(sequence)
@@ -204,5 +204,5 @@ def test_a_blocked_queue_costs_no_lookups(monkeypatch):
     scheduler.schedule()
     monkeypatch.setattr(scheduler.pool, "cached", lambda key: pytest.fail("looked up again"))
     for _ in range(20):
-        scheduler.accept(running, 0)
+        scheduler.accept([running], [0])
         assert scheduler.schedule().decodes == [running]

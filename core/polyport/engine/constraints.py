@@ -78,6 +78,13 @@ class Constraints:
         """What was drawn under those masks."""
         self._unseen = tokens, fence
 
+    def rewind(self, answer: Answer) -> None:
+        """Its matcher may have taken draws that are now void."""
+        if answer.grammar:
+            self._owners = {row: owner for row, owner in self._owners.items() if owner is not answer}
+            answer.matcher = answer.grammar.new_matcher()
+            answer.matcher.consume_tokens(answer.tokens[len(answer.request.prompt_token_ids) :])
+
     def _catch_up(self) -> None:
         if self._unseen:
             (tokens, fence), self._unseen = self._unseen, None

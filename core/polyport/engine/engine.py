@@ -1,9 +1,9 @@
 """The loop: launch the next step, then collect the one before it while the device works."""
 
 import logging
-import math
 from collections import deque
 from collections.abc import Iterable
+from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
@@ -134,30 +134,42 @@ class Engine:
         if schedule := self.scheduler.schedule():
             self._scheduled.append(schedule)
         for answer, reason in schedule.failed:
-            self._drop(answer)
-            self._advanced.append(answer)
-            answer.finish("error", reason)
+            self._fail(answer, reason)
         return bool(schedule)
 
     def _collect(self, step: Launched) -> bool:
-        """Returns whether an answer now has drafts."""
+        """Hand a step's results to its answers. Returns whether any now has drafts."""
         step.fence.synchronize()
-        sums = [] if step.checksums is None else step.checksums.tolist()
-        if spoilt := {row for row, total in enumerate(sums) if not math.isfinite(total)}:
-            self._contain_overflow()
+        if overflowed := step.overflowed():
+            self._contain_overflow(overflowed, step)
         for answer, first, pending in step.prompt_logprobs:
             known = answer.request.prompt_logprobs
             assert known is not None
             known += pending.read()[len(known) - first :]  # after a preemption, some come twice
         logprobs = dict(zip(step.logprobs[0], step.logprobs[1].read(), strict=True)) if step.logprobs else {}
         tokens = [] if step.tokens is None else step.tokens.tolist()
-        rows = range(len(step.answers)) if step.accepted is None else self._settle(step.accepted)
-        for row in rows:
-            if (answer := step.answers[row]) in self._unfinished:
-                self._advanced.append(answer)
-                self.scheduler.accept(answer, tokens[row])
-                if answer.finish("error", _OVERFLOW) if row in spoilt else answer.take(tokens[row], logprobs.get(row)):
+        for rows in [range(len(step.answers))] if step.accepted is None else self._settle(step.accepted):
+            rows = [row for row in rows if step.answers[row] in self._unfinished and row not in step.void_rows]
+            answers = [step.answers[row] for row in rows]
+            self.scheduler.accept(answers, [tokens[row] for row in rows])
+            self._advanced += answers
+            for answer, row in zip(answers, rows, strict=True):
+                if answer.take(tokens[row], logprobs.get(row)):
                     self._drop(answer)
+        return self._propose_drafts(step)
+
+    def _settle(self, accepted: dict[Answer, range]) -> list[list[int]]:
+        """Returns each answer's first row, then each one's second, and so on, since any token may be its last."""
+        for answer, rows in accepted.items():
+            if answer in self._unfinished:
+                answer.output.num_draft_tokens += len(answer.drafts)
+                answer.output.num_accepted_tokens += len(rows) - 1
+                self.verified_drafts += len(answer.drafts)
+                self.accepted_drafts += len(rows) - 1
+                self.scheduler.settle(answer, len(rows) - 1)
+        return [[row for row in rows if row is not None] for rows in zip_longest(*accepted.values())]
+
+    def _propose_drafts(self, step: Launched) -> bool:
         if self.drafter is None or any(later.accepted is not None for later in self._launched):
             return False
         going = [each for each in dict.fromkeys(step.answers) if each in self._unfinished and each.decoding]
@@ -166,22 +178,28 @@ class Engine:
             answer.drafts = [] if answer.grammar else drafts
         return any(answer.drafts for answer in going)
 
-    def _contain_overflow(self) -> None:
-        """Within a step, NaN also spreads to a prompt's earlier rows, whose pages sound prompts may share."""
-        self.scheduler.forget_prefixes()
-        if not self._has_overflowed:
-            logger.warning("Some answers ended in an error: %s", _OVERFLOW)
-        self._has_overflowed = True
+    def _contain_overflow(self, answers: list[Answer], step: Launched) -> None:
+        """Within a step, NaN also spreads to a prompt's earlier rows, whose pages sound prompts may share.
 
-    def _settle(self, accepted: dict[Answer, range]) -> list[int]:
-        for answer, rows in accepted.items():
-            if answer in self._unfinished:
-                answer.output.num_draft_tokens += len(answer.drafts)
-                answer.output.num_accepted_tokens += len(rows) - 1
-                self.verified_drafts += len(answer.drafts)
-                self.accepted_drafts += len(rows) - 1
-                self.scheduler.settle(answer, len(rows) - 1)
-        return [row for rows in accepted.values() for row in rows]
+        So each of these prompts may be only a victim, and gets one more try, without the prefix cache.
+        """
+        self.scheduler.forget_prefixes()
+        for answer in filter(self._unfinished.__contains__, reversed(answers)):
+            if self._prefix_caching and answer.reusable:
+                for each in (step, *self._launched):
+                    each.void(answer)
+                self.scheduler.restart(answer)
+                self._runner.constraints.rewind(answer)
+            else:
+                self._fail(answer, _OVERFLOW)
+                if not self._has_overflowed:
+                    logger.warning("Some answers ended in an error: %s", _OVERFLOW)
+                self._has_overflowed = True
+
+    def _fail(self, answer: Answer, reason: str) -> None:
+        self._drop(answer)
+        self._advanced.append(answer)
+        answer.finish("error", reason)
 
     def _drop(self, answer: Answer) -> None:
         self._unfinished.remove(answer)

@@ -98,7 +98,7 @@ class InputBuilder:
             chunks,
             shape,
         )
-        rows, decode_rows, extra = len(layout.slots), len(decodes) + schedule.drafts, dict[str, np.ndarray]()
+        rows, decode_rows, extra = len(layout.slots), schedule.decode_rows, dict[str, np.ndarray]()
         token_ids, positions = np.zeros(rows, np.int64), self._positions(layout)
         unfetched, unseen = layout.first_prompt, []
         if self._capacity.drafts or self._capacity.stages > 1:  # then often only the host knows the last token

@@ -82,7 +82,7 @@ class Replays(Generic[_T]):
             self._families[shape.kind, shape.adapted, shape.shared].append(shape)
 
     def shape_for(self, schedule: Schedule[Answer]) -> StepShape | None:
-        decodes, chunks = len(schedule.decodes) + schedule.drafts, schedule.chunks
+        decodes, chunks = schedule.decode_rows, schedule.chunks
         adapted = self._takes_adapters and schedule.is_adapted
         if not chunks:
             step = StepShape(RowKind.VERIFY if schedule.drafts else RowKind.DECODE, decodes, decodes, 0, adapted)

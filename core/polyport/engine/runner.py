@@ -1,5 +1,6 @@
 """Launching a scheduled step on the device. The host waits for it only where drafts or masks depend on its tokens."""
 
+import math
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -44,7 +45,21 @@ class Launched:
     prompt_logprobs: list[tuple[Answer, int, PendingLogprobs]] = field(default_factory=list)
     """Each with the position of its first token."""
     checksums: Tensor | None = None
-    """Of each hidden state that samples, in a step with prompts. An overflow shows in it."""
+    """Of the hidden state at the end of each prompt. Those are the last rows that sample."""
+    void_rows: set[int] = field(default_factory=set)
+
+    def overflowed(self) -> list[Answer]:
+        """Those whose prompts have ended in NaN or infinity."""
+        if self.checksums is None:
+            return []
+        checked = zip(self.answers[-len(self.checksums) :], self.checksums.tolist(), strict=True)
+        return [answer for answer, checksum in checked if not math.isfinite(checksum)]
+
+    def void(self, answer: Answer) -> None:
+        """Its tokens must not be handed over."""
+        self.void_rows.update(row for row, owner in enumerate(self.answers) if owner is answer)
+        if self.accepted:
+            self.accepted.pop(answer, None)
 
 
 class Runner:
@@ -68,6 +83,7 @@ class Runner:
         self.replays = Replays(self._run, model, inputs, platform, capacity, kinds)
         self.head_drafter = HeadDrafter(heads, sample, inputs, platform, capacity, replay) if heads else None
         self._chooser = Chooser(model, sample, mask, lora, inputs, self.replays, platform, capacity)
+        self.constraints = self._chooser.constraints
         self._prefixes = PrefixFinder(capacity.page_size, platform.least_shared_saving)
 
     def record_all(self) -> None:
@@ -101,9 +117,10 @@ class Runner:
             launched.tokens = to_host(tokens)
             if choice.rivals and table is not None:
                 launched.logprobs = list(choice.rivals), PendingLogprobs(table, list(choice.rivals.values()))
-            if schedule.chunks:
+            if count > schedule.decode_rows:
                 with self._platform.between_kernels():
-                    launched.checksums = to_host(inputs.outputs(outputs.hidden)[:count].sum(1, dtype=float32))
+                    ends = inputs.outputs(outputs.hidden)[schedule.decode_rows : count]
+                    launched.checksums = to_host(ends.sum(1, dtype=float32))
         launched.fence = self._platform.fence()
         if schedule.drafts or self.head_drafter:
             launched.fence.synchronize()
@@ -116,7 +133,7 @@ class Runner:
                     )
                 launched.fence = self._platform.fence()
         if choice.extras.masked and launched.tokens is not None:
-            self._chooser.constraints.remember(launched.tokens, launched.fence)
+            self.constraints.remember(launched.tokens, launched.fence)
         return launched
 
     def _run_step(
@@ -151,7 +168,7 @@ class Runner:
 
 def _scored_spans(schedule: Schedule[Answer]) -> list[tuple[Answer, int, range]]:
     """Blocks of rows whose next prompt token needs a log-probability, each with that token's first position."""
-    spans, first_row = [], len(schedule.decodes) + schedule.drafts
+    spans, first_row = [], schedule.decode_rows
     first_rows = accumulate((chunk.stop - chunk.start for chunk in schedule.chunks), initial=first_row)
     for (answer, start, stop, _), row in zip(schedule.chunks, first_rows, strict=False):
         if answer.scores_prompt:
@@ -175,7 +192,7 @@ def _outcome(
     schedule: Schedule[Answer], batch: Batch, accepted: dict[Answer, range], drawn: list[int]
 ) -> tuple[np.ndarray, list[Frontier]]:
     """The token after each row of the batch, and where each answer that sampled now stands."""
-    following, row = np.zeros(batch.rows, np.int64), len(schedule.decodes) + schedule.drafts
+    following, row = np.zeros(batch.rows, np.int64), schedule.decode_rows
     following[:row] = drawn[:row]
     frontiers = [
         Frontier(each, accepted[each][-1], each.computed - len(each.drafts) + len(accepted[each]) - 1)

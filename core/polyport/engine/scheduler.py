@@ -91,6 +91,10 @@ class Schedule(Generic[S]):
         return self.decodes + [chunk.sequence for chunk in self.chunks]
 
     @property
+    def decode_rows(self) -> int:
+        return len(self.decodes) + self.drafts
+
+    @property
     def is_adapted(self) -> bool:
         return any(each.adapter for each in self.sequences)
 
@@ -146,6 +150,12 @@ class Scheduler(Generic[S]):
         self._full = False
         self.preemptions += 1
 
+    def restart(self, sequence: S) -> None:
+        """Its tokens in flight are void. It is computed again, with nothing from the prefix cache."""
+        if sequence in self._running:
+            self.preempt(sequence)
+        sequence.in_flight, sequence.reusable, sequence.cached_tokens = 0, 0, None
+
     def forget_prefixes(self) -> None:
         """Later admissions get new keys, so they find nothing that is cached now or that running sequences add."""
         self._epoch += 1
@@ -166,12 +176,13 @@ class Scheduler(Generic[S]):
         sequence.in_flight += accepted
         sequence.drafts = []
 
-    def accept(self, sequence: S, token: int) -> None:
-        """The device has handed over a sampled token."""
-        sequence.tokens.append(token)
-        sequence.in_flight -= 1
-        if len(sequence.tokens) // self._page_size > sequence.published:
-            self._publish(sequence)
+    def accept(self, sequences: list[S], tokens: list[int]) -> None:
+        """The device has handed over a sampled token for each."""
+        for sequence, token in zip(sequences, tokens, strict=True):
+            sequence.tokens.append(token)
+            sequence.in_flight -= 1
+            if len(sequence.tokens) // self._page_size > sequence.published:
+                self._publish(sequence)
 
     def schedule(self, admissions: int | None = None) -> Schedule[S]:
         """Assumes that the step will run, so the next can be scheduled before this one's tokens are known.

@@ -159,7 +159,7 @@ def shared_rows(step: Step, ids: Tensor) -> Tensor:
     table = step.weights["weight"]
     ids = ids - step.group.rank * table.shape[0]
     own = ids.clamp(0, table.shape[0] - 1)
-    return step.group.all_reduce(table.rows(own).masked_fill((own != ids)[:, None], 0))
+    return step.group.all_reduce(table.rows(own).masked_fill_((own != ids)[:, None], 0))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,8 +27,6 @@ class JournalingScheduler(Scheduler[Answer]):
         self._line, self._packer, self._counter = line, Packer(), count()
         self._numbers: dict[Answer, int] = {}
         self._entries: list[tuple[Any, ...]] = []
-        self._accepted: list[int] = []
-        """Numbers and tokens in turn, since the last entry. A step has hundreds, so they get no entries."""
         self._note("reset")
 
     def add(self, sequence: Answer) -> None:
@@ -45,10 +43,13 @@ class JournalingScheduler(Scheduler[Answer]):
         self._note("settle", self._numbers[sequence], accepted)
         super().settle(sequence, accepted)
 
-    def accept(self, sequence: Answer, token: int) -> None:
-        self._accepted.append(self._numbers[sequence])
-        self._accepted.append(token)
-        Scheduler.accept(self, sequence, token)
+    def accept(self, sequences: list[Answer], tokens: list[int]) -> None:
+        self._note("accept", [self._numbers[each] for each in sequences], tokens)
+        super().accept(sequences, tokens)
+
+    def restart(self, sequence: Answer) -> None:
+        self._note("restart", self._numbers[sequence])
+        super().restart(sequence)
 
     def forget_prefixes(self) -> None:
         self._note("forget_prefixes")
@@ -75,8 +76,7 @@ class JournalingScheduler(Scheduler[Answer]):
         self._send()
 
     def _note(self, *call: Any) -> None:
-        self._entries.append((self._accepted, *call))
-        self._accepted = []
+        self._entries.append(call)
 
     def _send(self) -> None:
         self._line.send(self._entries)
@@ -84,7 +84,7 @@ class JournalingScheduler(Scheduler[Answer]):
 
 
 class Follower:
-    """An entry is the tokens that were accepted before it, the name of a method, and its arguments."""
+    """An entry is the name of a public method, followed by its arguments."""
 
     def __init__(self, runner: Runner, platform: Platform, capacity: Capacity, prefix_caching: bool) -> None:
         self._runner, self._platform, self._capacity, self._prefix_caching = runner, platform, capacity, prefix_caching
@@ -94,9 +94,7 @@ class Follower:
         """Until the leader sends None."""
         with torch.inference_mode(), self._platform.active():
             while (entries := line.receive()) is not None:
-                for accepted, name, *arguments in entries:
-                    for number, token in zip(accepted[::2], accepted[1::2], strict=True):
-                        self._scheduler.accept(self._answers[number], token)
+                for name, *arguments in entries:
                     getattr(self, name)(*arguments)
 
     def reset(self) -> None:
@@ -113,6 +111,12 @@ class Follower:
 
     def settle(self, number: int, accepted: int) -> None:
         self._scheduler.settle(self._answers[number], accepted)
+
+    def accept(self, numbers: list[int], tokens: list[int]) -> None:
+        self._scheduler.accept([self._answers[number] for number in numbers], tokens)
+
+    def restart(self, number: int) -> None:
+        self._scheduler.restart(self._answers[number])
 
     def forget(self, files: list[Any]) -> None:
         assert self._runner.lora
