@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from polyport.engine import states
 from polyport.engine.capacity import Capacity
 from polyport.engine.pages import PagePool
-from polyport.engine.scheduler import Scheduler, Sequence
+from polyport.engine.schedule import Sequence
+from polyport.engine.scheduler import Scheduler
 from polyport.state import MOST_SNAPSHOTS
 
 

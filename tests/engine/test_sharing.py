@@ -2,7 +2,7 @@
 
 import pytest
 
-from polyport.engine.scheduler import Sequence
+from polyport.engine.schedule import Sequence
 from polyport.engine.sharing import PrefixFinder
 from polyport.ops import PagedAttention
 from polyport.registry.reference import reference_kernel

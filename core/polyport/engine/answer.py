@@ -3,7 +3,7 @@
 from functools import cached_property
 from typing import Any
 
-from polyport.engine.scheduler import Sequence
+from polyport.engine.schedule import Sequence
 from polyport.engine.text import TextStream
 from polyport.lora.store import Adapter
 from polyport.prompts import Tokenized

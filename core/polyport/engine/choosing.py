@@ -15,7 +15,7 @@ from polyport.engine.inputs import InputBuilder, StepInputs
 from polyport.engine.logprobs import tabulate
 from polyport.engine.penalties import Draw, Penalties, adjusts_logits
 from polyport.engine.replays import Replays
-from polyport.engine.scheduler import Schedule
+from polyport.engine.schedule import Schedule
 from polyport.engine.shapes import StepShape, most_draws
 from polyport.engine.staging import Staging
 from polyport.layers.chain import Chain
@@ -163,6 +163,7 @@ class Chooser:
         return self._choose(choice, outputs, inputs, inputs.batch)
 
     def _choose(self, choice: Choice, outputs: Outputs, inputs: StepInputs, batch: Batch) -> _Drawn:
+        """Whatever the model's recording has left to do. Its own draw stands, unless the logits change."""
         owners, extras, sent, _, head, _ = choice
         hidden, logits, tokens = Outputs(outputs.hidden) if head else outputs
         if logits is None:

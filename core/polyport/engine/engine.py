@@ -11,8 +11,10 @@ import torch
 from polyport.engine.answer import Answer
 from polyport.engine.capacity import Capacity
 from polyport.engine.drafts import Drafter
-from polyport.engine.runner import Launched, Runner
-from polyport.engine.scheduler import Schedule, Scheduler
+from polyport.engine.launched import Launched
+from polyport.engine.runner import Runner
+from polyport.engine.schedule import Schedule
+from polyport.engine.scheduler import Scheduler
 from polyport.errors import OutOfMemoryError
 from polyport.lora.store import AdapterStore
 from polyport.platform import Platform

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from polyport.engine.answer import Answer
 from polyport.engine.capacity import KEPT_IMAGE_ROWS
-from polyport.engine.scheduler import Chunk
+from polyport.engine.schedule import Chunk
 from polyport.platform import Platform
 from polyport.vision.pictures import Picture
 from polyport.vision.tower import Tower

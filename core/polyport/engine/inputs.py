@@ -15,7 +15,7 @@ from polyport.engine.answer import Answer
 from polyport.engine.capacity import Capacity
 from polyport.engine.images import ImageRows
 from polyport.engine.page_tables import PageTables
-from polyport.engine.scheduler import Chunk, Schedule
+from polyport.engine.schedule import Chunk, Schedule
 from polyport.engine.shapes import MOST_PROMPTS, StepShape, most_draws
 from polyport.engine.staging import Staging
 from polyport.layers.model import Model
@@ -30,6 +30,7 @@ _SHARING_ARRAYS = tuple(f"shared {name}" for name in SharedPrefixes._fields)
 _GREEDY = (0, 0, 1, 0)
 _LEAST = 1e-6
 """A temperature or top_p above 0 is raised to this, since float32 could lose a smaller one."""
+_Arrays = dict[str, np.ndarray]
 
 
 class StepInputs(NamedTuple):
@@ -52,11 +53,19 @@ class StepInputs(NamedTuple):
         return self.outputs(hidden)[: len(self.seats)]
 
 
+class _Draws(NamedTuple):
+    """The rows that sample, padding included."""
+
+    seats: np.ndarray
+    indices: np.ndarray
+    """Of the token before the one that each draws."""
+
+
 class _Layout(NamedTuple):
     """A step's sequences and rows on the host, padding included."""
 
     kinds: tuple[RowKind, ...]
-    seats: list[int]
+    seats: np.ndarray
     contexts: np.ndarray
     starts: np.ndarray
     row_seats: np.ndarray
@@ -65,6 +74,10 @@ class _Layout(NamedTuple):
     slots: np.ndarray
     first_prompt: int
     """The sequence with which the prompts' part begins."""
+
+    @property
+    def prompt_starts(self) -> list[int]:
+        return self.starts[self.first_prompt :].tolist()
 
 
 class InputBuilder:
@@ -98,55 +111,27 @@ class InputBuilder:
             chunks,
             shape,
         )
-        rows, decode_rows, extra = len(layout.slots), schedule.decode_rows, dict[str, np.ndarray]()
-        token_ids, positions = np.zeros(rows, np.int64), self._positions(layout)
-        unfetched, unseen = layout.first_prompt, []
-        if self._capacity.drafts or self._capacity.stages > 1:  # then often only the host knows the last token
-            token_ids[:decode_rows] = [token for each in decodes for token in (each.tokens[-1], *each.drafts)]
-            unfetched, unseen = 0, [index for index, each in enumerate(decodes) if each.in_flight > 1]
-        seats, sampled_after = layout.row_seats, layout.indices
+        token_ids, positions = np.zeros(len(layout.slots), np.int64), self._positions(layout)
+        draws, extra = _Draws(layout.row_seats, layout.indices), self._model_arrays(schedule, layout)
         if layout.first_prompt < len(layout.kinds):
-            first_rows = layout.starts[layout.first_prompt :].tolist()
-            for (answer, start, stop, _), row in zip(chunks, first_rows, strict=False):
-                token_ids[row : row + stop - start] = answer.tokens[start:stop]
-                if answer.positions is not None:
-                    own = answer.positions[:, start:stop]
-                    positions[:, row : row + own.shape[1]] = own
-            ends = [end - 1 for chunk, end in zip(chunks, first_rows[1:], strict=False) if chunk.samples]
-            sampled = [*range(decode_rows), *ends]
-            padding = min(shape.sequences, most_draws(self._capacity)) - len(sampled) if shape else 0
-            outputs = np.array([*sampled, *[0] * padding, *scored_rows], np.int64)
-            own = outputs[: len(sampled) + padding]
-            seats, sampled_after = seats[own], sampled_after[own]
-            seats[len(sampled) :] = self._padding_seat
-            extra = self._selection(layout, outputs, shape, in_order=not (scored_rows or (shape and shape.decodes)))
-            if self._images:
-                extra["images"] = self._images.fill(chunks, first_rows, rows)
-        if self._capacity.states:
-            extra["sources"], extra["targets"] = _state_slots(schedule, layout)
-        if shape.adapted if shape else self._capacity.adapters and schedule.is_adapted:
-            slots = self._adapter_slots[layout.row_seats]
-            extra.update(zip(_ADAPTER_ARRAYS, AdapterRows.arrays(slots, self._capacity.adapters), strict=True))
-            if "outputs" in extra:
-                arrays = AdapterRows.arrays(slots[extra["outputs"]], self._capacity.adapters)
-                extra.update(zip(_OUTPUT_ADAPTER_ARRAYS, arrays, strict=True))
-        if shape.shared if shape else schedule.shared:
-            groups = SharedPrefixes.arrays(schedule.shared, layout.first_prompt)
-            extra.update(zip(_SHARING_ARRAYS, groups, strict=True))
-        inputs = self._send(layout, shape, token_ids, positions, seats, sampled_after, extra, unfetched)
-        if len(unseen) == decode_rows > 0:
-            self._fetch(inputs, decode_rows)
-        elif unseen:
-            places = [layout.starts[unseen], [layout.seats[index] for index in unseen]]
-            own_rows, own_seats = self._platform.upload(np.array(places))
-            inputs.batch.token_ids[own_rows] = self._last_tokens[own_seats]
+            _fill_prompts(chunks, layout, token_ids, positions)
+            draws, selection = self._select(schedule, shape, layout, scored_rows)
+            extra = selection | extra
+        extra |= self._row_groups(schedule, shape, layout, extra.get("outputs"))
+        if not (self._capacity.drafts or self._capacity.stages > 1):
+            return self._send(layout, shape, token_ids, positions, draws, extra, unfetched=layout.first_prompt)
+        # With drafts or stages, often only the host knows the last token. So no recording fetches it.
+        token_ids[: schedule.decode_rows] = [token for each in decodes for token in (each.tokens[-1], *each.drafts)]
+        inputs = self._send(layout, shape, token_ids, positions, draws, extra, unfetched=0)
+        self._fetch_unseen(schedule, layout, inputs)
         return inputs
 
     def build_draft(self, seats: Sequence[int], contexts: Sequence[int], shape: StepShape | None) -> StepInputs:
         """One row of a draft head for each, which guesses the token after next. The caller fills in the tokens."""
         layout = self._lay_out(RowKind.DECODE, list(seats), list(contexts), [1] * len(seats), (), shape)
         token_ids, positions = np.zeros(len(layout.slots), np.int64), self._positions(layout)
-        return self._send(layout, shape, token_ids, positions, layout.row_seats, layout.indices + 1, {}, 0)
+        draws = _Draws(layout.row_seats, layout.indices + 1)
+        return self._send(layout, shape, token_ids, positions, draws, {}, unfetched=0)
 
     def fetch_tokens(self, inputs: StepInputs, batch: Batch) -> None:
         """Before the model runs. A recording holds this and `keep_tokens`."""
@@ -158,6 +143,15 @@ class InputBuilder:
 
     def _fetch(self, inputs: StepInputs, rows: int) -> None:
         torch.gather(self._last_tokens, 0, inputs.sequence_seats[:rows], out=inputs.batch.token_ids[:rows])
+
+    def _fetch_unseen(self, schedule: Schedule[Answer], layout: _Layout, inputs: StepInputs) -> None:
+        """The last tokens that the device has yet to hand over."""
+        unseen = [index for index, each in enumerate(schedule.decodes) if each.in_flight > 1]
+        if len(unseen) == schedule.decode_rows > 0:
+            self._fetch(inputs, len(unseen))
+        elif unseen:
+            rows, seats = self._platform.upload(np.array([layout.starts[unseen], layout.seats[unseen]]))
+            inputs.batch.token_ids[rows] = self._last_tokens[seats]
 
     def _lay_out(
         self,
@@ -190,7 +184,8 @@ class InputBuilder:
                 pad(shape.sequences, [shape.rows - sum(lengths)])
         else:
             prompts = tuple(RowKind.CONTINUED if chunk.start else RowKind.FRESH for chunk in chunks)
-        row_seats, context_lens = np.array(seats), np.array(contexts, np.int32)
+        row_seats = sequence_seats = np.array(seats, np.int64)
+        context_lens = np.array(contexts, np.int32)
         if kind is RowKind.DECODE and not prompts:
             starts, indices = np.arange(len(seats) + 1, dtype=np.int32), context_lens.astype(np.int64) - 1
         else:
@@ -202,16 +197,48 @@ class InputBuilder:
         slots = self._pages.host[row_seats, page].astype(np.int64) * page_size + offset
         slots[is_padding] = -1
         kinds = (kind,) * first_prompt + prompts
-        return _Layout(kinds, seats, context_lens, starts, row_seats, indices, slots, first_prompt)
+        return _Layout(kinds, sequence_seats, context_lens, starts, row_seats, indices, slots, first_prompt)
 
-    def _selection(
-        self, layout: _Layout, outputs: np.ndarray, shape: StepShape | None, in_order: bool
-    ) -> dict[str, np.ndarray]:
-        """The rows that the model keeps, and which of those are the outputs."""
+    def _select(
+        self, schedule: Schedule[Answer], shape: StepShape | None, layout: _Layout, scored_rows: Sequence[int]
+    ) -> tuple[_Draws, _Arrays]:
+        """In a step with prompts, few rows need logits. The model keeps "outputs", and of those we take "picked"."""
+        chunk_ends = zip(schedule.chunks, layout.prompt_starts[1:], strict=False)
+        sampled = [*range(schedule.decode_rows), *(end - 1 for chunk, end in chunk_ends if chunk.samples)]
+        count = min(shape.sequences, most_draws(self._capacity)) if shape else len(sampled)
+        wanted = np.array([*sampled, *[0] * (count - len(sampled)), *scored_rows], np.int64)
+        draws = _Draws(layout.row_seats[wanted[:count]], layout.indices[wanted[:count]])
+        draws.seats[len(sampled) :] = self._padding_seat
         if self._capacity.drafts_in_cache:  # a draft head needs every row's hidden state
-            return {"picked": outputs}
-        kept = layout.starts[1:].astype(np.int64) - 1 if shape else np.sort(outputs)  # each sequence's last
-        return {"outputs": kept} if in_order else {"outputs": kept, "picked": kept.searchsorted(outputs)}
+            return draws, {"picked": wanted}
+        kept = layout.starts[1:].astype(np.int64) - 1 if shape else np.sort(wanted)  # a shape keeps each one's last
+        if scored_rows or (shape and shape.decodes):  # then the kept rows are in another order
+            return draws, {"outputs": kept, "picked": kept.searchsorted(wanted)}
+        return draws, {"outputs": kept}
+
+    def _model_arrays(self, schedule: Schedule[Answer], layout: _Layout) -> _Arrays:
+        """For models with a tower, or with recurrent state."""
+        arrays: _Arrays = {}
+        if self._images and layout.first_prompt < len(layout.kinds):
+            arrays["images"] = self._images.fill(schedule.chunks, layout.prompt_starts, len(layout.slots))
+        if self._capacity.states:
+            arrays["sources"], arrays["targets"] = _state_slots(schedule, layout)
+        return arrays
+
+    def _row_groups(
+        self, schedule: Schedule[Answer], shape: StepShape | None, layout: _Layout, kept: np.ndarray | None
+    ) -> _Arrays:
+        """Which rows have which adapter, and which share a prefix."""
+        arrays: _Arrays = {}
+        if shape.adapted if shape else self._capacity.adapters and schedule.is_adapted:
+            slots, count = self._adapter_slots[layout.row_seats], self._capacity.adapters
+            arrays.update(zip(_ADAPTER_ARRAYS, AdapterRows.arrays(slots, count), strict=True))
+            if kept is not None:
+                arrays.update(zip(_OUTPUT_ADAPTER_ARRAYS, AdapterRows.arrays(slots[kept], count), strict=True))
+        if shape.shared if shape else schedule.shared:
+            groups = SharedPrefixes.arrays(schedule.shared, layout.first_prompt)
+            arrays.update(zip(_SHARING_ARRAYS, groups, strict=True))
+        return arrays
 
     def _positions(self, layout: _Layout) -> np.ndarray:
         if self._axes == 1:
@@ -224,36 +251,39 @@ class InputBuilder:
         shape: StepShape | None,
         token_ids: np.ndarray,
         positions: np.ndarray,
-        sampling_seats: np.ndarray,
-        sampled_after: np.ndarray,
-        extra: dict[str, np.ndarray],
+        draws: _Draws,
+        extra: _Arrays,
         unfetched: int,
     ) -> StepInputs:
         """The arrays that only some steps have come last, to move no other."""
-        keys = self._keys[sampling_seats] + (sampled_after + 1) * _KEY_STRIDE
-        starts, contexts, tokens, device_positions, slots, device_seats, *rest = self._staging.send(
-            layout.starts, layout.contexts, token_ids, positions, layout.slots, np.array(layout.seats),
-            sampling_seats, self._settings[sampling_seats], keys, *extra.values(),
+        draw_keys = self._keys[draws.seats] + (draws.indices + 1) * _KEY_STRIDE
+        seats, starts, contexts, tokens, places, slots, draw_seats, settings, keys, *rest = self._staging.send(
+            layout.seats, layout.starts, layout.contexts, token_ids, positions, layout.slots,
+            draws.seats, self._settings.take(draws.seats, 0), draw_keys, *extra.values(),
         )  # fmt: skip
-        sent, optional = dict(zip(extra, rest[3:], strict=True)), dict[str, Any]()
+        sent = dict(zip(extra, rest, strict=True))
+        batch = Batch(
+            layout.kinds, layout.starts, layout.contexts, starts, contexts, self._pages.of(layout.seats, seats),
+            tokens, places, slots, **self._optional_fields(extra, sent),
+        )  # fmt: skip
+        return StepInputs(shape, batch, sent.get("picked"), draw_seats, settings, keys, seats, unfetched)
+
+    def _optional_fields(self, host: _Arrays, sent: dict[str, Tensor]) -> dict[str, Any]:
+        """Of the batch."""
+        fields: dict[str, Any] = {}
         if "outputs" in sent:
-            optional |= {"output_rows": sent["outputs"], "host_output_rows": extra["outputs"]}
+            fields |= {"output_rows": sent["outputs"], "host_output_rows": host["outputs"]}
         if "sources" in sent:
-            optional["states"] = StateSlots(extra["sources"], extra["targets"], sent["sources"], sent["targets"])
+            fields["states"] = StateSlots(host["sources"], host["targets"], sent["sources"], sent["targets"])
         for names in (_OUTPUT_ADAPTER_ARRAYS, _ADAPTER_ARRAYS):
             if names[0] in sent:
-                slots_sent, order, groups = map(sent.__getitem__, names)
-                optional["adapters"] = AdapterRows(extra[names[0]], slots_sent, order, groups, optional.get("adapters"))
+                slots, order, starts = map(sent.__getitem__, names)
+                fields["adapters"] = AdapterRows(host[names[0]], slots, order, starts, fields.get("adapters"))
         if _SHARING_ARRAYS[0] in sent:
-            optional["shared"] = SharedPrefixes(*map(sent.__getitem__, _SHARING_ARRAYS))
+            fields["shared"] = SharedPrefixes(*map(sent.__getitem__, _SHARING_ARRAYS))
         if self._images and "images" in sent:
-            optional["image_embeddings"] = sent["images"], self._images.values[: len(slots)]
-        table = self._pages.of(layout.seats, device_seats)
-        batch = Batch(
-            layout.kinds, layout.starts, layout.contexts, starts, contexts, table, tokens, device_positions, slots,
-            **optional,
-        )  # fmt: skip
-        return StepInputs(shape, batch, sent.get("picked"), rest[0], rest[1], rest[2], device_seats, unfetched)
+            fields["image_embeddings"] = sent["images"], self._images.values[: len(sent["images"])]
+        return fields
 
     def _admit(self, answers: list[Answer]) -> None:
         for answer in answers:
@@ -269,6 +299,14 @@ def _call(batch: Batch, function: Callable[[], object]) -> None:
         batch.recording.add_call(function)
     else:
         function()
+
+
+def _fill_prompts(chunks: list[Chunk[Answer]], layout: _Layout, token_ids: np.ndarray, positions: np.ndarray) -> None:
+    for (answer, start, stop, _), row in zip(chunks, layout.prompt_starts, strict=False):
+        token_ids[row : row + stop - start] = answer.tokens[start:stop]
+        if answer.positions is not None:
+            own = answer.positions[:, start:stop]
+            positions[:, row : row + own.shape[1]] = own
 
 
 def _state_slots(schedule: Schedule[Answer], layout: _Layout) -> tuple[np.ndarray, np.ndarray]:

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from polyport.engine.answer import Answer
-from polyport.engine.scheduler import Schedule
+from polyport.engine.schedule import Schedule
 from polyport.platform import Platform
 
 
@@ -21,7 +21,8 @@ class PageTables:
         self._entries, self._by_seat, self._by_sequence = both.view(-1), both[:seats], both[seats:]
         self._rows: dict[int, int] = {}
         """For each seat in the last step's table, its row of the whole tensor."""
-        self._seats: list[int] = []
+        self._order = b""
+        """That table's seats, as bytes, which compare fastest."""
         self._table = both[:0]
 
     def update(self, schedule: Schedule[Answer]) -> None:
@@ -35,7 +36,7 @@ class PageTables:
                 pages += page, page
             changes += np.array(places, np.int64), np.array(pages, np.int32)
         for answer in schedule.admitted:
-            seat, count, self._seats = answer.seat, len(answer.pages), []
+            seat, count, self._order = answer.seat, len(answer.pages), b""
             self.host[seat, :count], self._counts[seat] = answer.pages, count
             changes += np.arange(seat * width, seat * width + count, dtype=np.int64), self.host[seat, :count]
         if changes:
@@ -43,11 +44,11 @@ class PageTables:
             count = len(sent) // 3
             self._entries.index_copy_(0, sent[: 2 * count].view(torch.int64), sent[2 * count :])
 
-    def of(self, seats: list[int], device_seats: Tensor) -> Tensor:
+    def of(self, seats: np.ndarray, device_seats: Tensor) -> Tensor:
         """It never moves, so a recording can read it."""
-        if seats != self._seats:
-            self._seats, self._table, used = [], self._by_sequence[: len(seats)], int(self._counts[seats].max())
+        if (order := seats.tobytes()) != self._order:
+            self._order, self._table, used = b"", self._by_sequence[: len(seats)], int(self._counts[seats].max())
             torch.index_select(self._by_seat[:, :used], 0, device_seats, out=self._table[:, :used])
-            self._rows = {seat: row for row, seat in enumerate(seats, len(self.host))}
-            self._seats = seats
+            self._rows = {seat: row for row, seat in enumerate(seats.tolist(), len(self.host))}
+            self._order = order
         return self._table

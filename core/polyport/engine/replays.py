@@ -11,7 +11,7 @@ from polyport.batch import Batch, RowKind
 from polyport.engine.answer import Answer
 from polyport.engine.capacity import Capacity
 from polyport.engine.inputs import InputBuilder, StepInputs
-from polyport.engine.scheduler import Schedule
+from polyport.engine.schedule import Schedule
 from polyport.engine.shapes import MIXED, StepShape, basic_shapes
 from polyport.layers.chain import Chain
 from polyport.layers.model import Model

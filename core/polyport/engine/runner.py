@@ -1,7 +1,5 @@
 """Launching a scheduled step on the device. The host waits for it only where drafts or masks depend on its tokens."""
 
-import math
-from dataclasses import dataclass, field
 from itertools import accumulate
 
 import numpy as np
@@ -13,9 +11,10 @@ from polyport.engine.capacity import SCORED_ROWS_AT_ONCE, Capacity
 from polyport.engine.choosing import Chooser, Outputs
 from polyport.engine.draft_heads import Frontier, HeadDrafter
 from polyport.engine.inputs import InputBuilder, StepInputs
+from polyport.engine.launched import Launched
 from polyport.engine.logprobs import PendingLogprobs, tabulate, to_host
 from polyport.engine.replays import Replays
-from polyport.engine.scheduler import Schedule
+from polyport.engine.schedule import Schedule
 from polyport.engine.scrubbing import Scrubber
 from polyport.engine.shapes import StepShape
 from polyport.engine.sharing import PrefixFinder
@@ -23,43 +22,11 @@ from polyport.layers.chain import Chain
 from polyport.layers.model import Model
 from polyport.lora.runtime import Lora
 from polyport.lora.slots import AdapterSlots
-from polyport.platform import Fence, Platform
+from polyport.platform import Platform
 from polyport.recording import holds_torch_calls
 
 _MOST_ROWS_IN_ONE_GRAPH = 32
 """Such a recording keeps its logits for good. A longer step hardly notices a second launch."""
-
-
-@dataclass
-class Launched:
-    """A step's results. They may be read once the device has passed the fence."""
-
-    answers: list[Answer]
-    """The owner of each row that samples."""
-    fence: Fence = field(init=False)
-    tokens: Tensor | None = None
-    accepted: dict[Answer, range] | None = None
-    """If the host has waited: each answer's rows whose tokens stand."""
-    logprobs: tuple[list[int], PendingLogprobs] | None = None
-    """With the rows that they belong to."""
-    prompt_logprobs: list[tuple[Answer, int, PendingLogprobs]] = field(default_factory=list)
-    """Each with the position of its first token."""
-    checksums: Tensor | None = None
-    """Of the hidden state at the end of each prompt. Those are the last rows that sample."""
-    void_rows: set[int] = field(default_factory=set)
-
-    def overflowed(self) -> list[Answer]:
-        """Those whose prompts have ended in NaN or infinity."""
-        if self.checksums is None:
-            return []
-        checked = zip(self.answers[-len(self.checksums) :], self.checksums.tolist(), strict=True)
-        return [answer for answer, checksum in checked if not math.isfinite(checksum)]
-
-    def void(self, answer: Answer) -> None:
-        """Its tokens must not be handed over."""
-        self.void_rows.update(row for row, owner in enumerate(self.answers) if owner is answer)
-        if self.accepted:
-            self.accepted.pop(answer, None)
 
 
 class Runner:
@@ -80,7 +47,7 @@ class Runner:
         self._model, self.lora, self._platform = model, lora, platform
         self._inputs = inputs = InputBuilder(model, platform, capacity)
         kinds, heads = RowKind.ANY if replay else RowKind(0), model.draft_heads
-        self.replays = Replays(self._run, model, inputs, platform, capacity, kinds)
+        self.replays = Replays(self._forward, model, inputs, platform, capacity, kinds)
         self.head_drafter = HeadDrafter(heads, sample, inputs, platform, capacity, replay) if heads else None
         self._chooser = Chooser(model, sample, mask, lora, inputs, self.replays, platform, capacity)
         self.constraints = self._chooser.constraints
@@ -103,6 +70,7 @@ class Runner:
         self._run_step(schedule, self._shape_for(schedule), [])
 
     def launch(self, schedule: Schedule[Answer]) -> Launched:
+        """Queue the model and the choice of tokens. Whatever may record comes before the inputs are built."""
         self._scrubber.before(schedule)
         launched, shape = Launched(schedule.sampling()), self._shape_for(schedule)
         choice, count = self._chooser.prepare(schedule, launched.answers, shape), len(launched.answers)
@@ -123,15 +91,7 @@ class Runner:
                     launched.checksums = to_host(ends.sum(1, dtype=float32))
         launched.fence = self._platform.fence()
         if schedule.drafts or self.head_drafter:
-            launched.fence.synchronize()
-            drawn = [] if launched.tokens is None else launched.tokens.tolist()
-            launched.accepted = accepted = _accepted_rows(schedule, drawn)
-            if self.head_drafter:
-                with self._platform.between_kernels():
-                    self.head_drafter.follow(
-                        inputs.batch, shape, outputs.hidden, *_outcome(schedule, inputs.batch, accepted, drawn)
-                    )
-                launched.fence = self._platform.fence()
+            self._verify_and_draft(schedule, launched, inputs, outputs.hidden)
         if choice.extras.masked and launched.tokens is not None:
             self.constraints.remember(launched.tokens, launched.fence)
         return launched
@@ -141,9 +101,10 @@ class Runner:
     ) -> tuple[StepInputs, Outputs]:
         recording = self.replays.get(shape) if shape else None
         inputs = self._inputs.build(schedule, shape, scored_rows)
-        return inputs, recording.replay(inputs.batch) if recording else self._run(inputs, inputs.batch)
+        return inputs, recording.replay(inputs.batch) if recording else self._forward(inputs, inputs.batch)
 
-    def _run(self, inputs: StepInputs, batch: Batch) -> Outputs:
+    def _forward(self, inputs: StepInputs, batch: Batch) -> Outputs:
+        """What a recording holds."""
         self._inputs.fetch_tokens(inputs, batch)
         hidden, shape = self._model(batch), inputs.shape
         is_small = shape and shape.sequences <= _MOST_ROWS_IN_ONE_GRAPH and not (shape.prompts and shape.is_rare)
@@ -155,6 +116,18 @@ class Runner:
         if self.replays.reads_shared:
             schedule.shared = self._prefixes.find([] if schedule.drafts else schedule.decodes)
         return self.replays.shape_for(schedule)
+
+    def _verify_and_draft(
+        self, schedule: Schedule[Answer], launched: Launched, inputs: StepInputs, hidden: Tensor
+    ) -> None:
+        launched.fence.synchronize()
+        drawn = [] if launched.tokens is None else launched.tokens.tolist()
+        launched.accepted = _accepted_rows(schedule, drawn)
+        if self.head_drafter:
+            following, frontiers = _outcome(schedule, inputs.batch, launched.accepted, drawn)
+            with self._platform.between_kernels():
+                self.head_drafter.follow(inputs.batch, inputs.shape, hidden, following, frontiers)
+            launched.fence = self._platform.fence()
 
     def _score_prompts(
         self, launched: Launched, batch: Batch, hidden: Tensor, scored: list[tuple[Answer, int, range]]

@@ -1,107 +1,17 @@
-"""Who runs in the next step. This is bookkeeping on the host, with no tensors.
-
-A sequence is a count of tokens known and tokens computed. Chunked prompts, cache hits, drafts and preemption
-all just change the gap between the two.
-"""
+"""Who runs in the next step. This is bookkeeping on the host, with no tensors."""
 
 from collections import OrderedDict, deque
-from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic
 
 from polyport.engine.capacity import Capacity
 from polyport.engine.pages import PagePool, page_key
-from polyport.engine.states import StatePool, Trail
+from polyport.engine.schedule import Chunk, S, Schedule
+from polyport.engine.states import StatePool
 from polyport.errors import AdapterError
 from polyport.lora.slots import AdapterSlots
-from polyport.lora.store import Adapter
 
 _PAGES_COMPARED_AT_ONCE = 8
-
-
-@dataclass(eq=False, slots=True)
-class Sequence:
-    tokens: list[int]
-    """The prompt, and the answer as far as the host has seen it."""
-    limit: int
-    """The most tokens that it may reach."""
-    reusable: int = 0
-    """How many leading tokens may come from the prefix cache."""
-    salt: bytes = b""
-    """Whatever besides its tokens shapes its cache."""
-    digests: tuple[tuple[int, bytes], ...] = ()
-    """The same for what shapes it only from some position on, as an image does. An adapter's is -1."""
-    adapter: Adapter | None = None
-
-    in_flight: int = 0
-    """Tokens that the device is sampling, or has sampled and not yet handed over."""
-    computed: int = 0
-    """Tokens whose keys and values are in the cache, once the steps launched so far have run."""
-    decoding: bool = False
-    cached_tokens: int | None = None
-    """The prefix hit when it was first admitted."""
-    seat: int = -1
-    """Its row in the tables on the device, while it runs."""
-    adapter_slot: int = -1
-    pages: list[int] = field(default_factory=list)
-    page_keys: list[bytes] = field(default_factory=list)
-    epoch: int = 0
-    """The prefix cache's, for which those keys were made."""
-    published: int = 0
-    drafts: list[int] = field(default_factory=list)
-    """Guesses for what follows `tokens`. Scheduling keeps those that its step verifies."""
-    trail: Trail = None  # type: ignore[assignment]  # only with a recurrent state, and only while it runs
-
-
-S = TypeVar("S", bound=Sequence)
-
-
-class Chunk(NamedTuple, Generic[S]):
-    """Prompt tokens `start` up to `stop`. After a preemption, the answer so far counts as prompt too."""
-
-    sequence: S
-    start: int
-    stop: int
-    samples: bool
-
-
-@dataclass
-class Schedule(Generic[S]):
-    decodes: list[S] = field(default_factory=list)
-    """Each computes its last token, which the device still has, and then its drafts."""
-    drafts: int = 0
-    chunks: list[Chunk[S]] = field(default_factory=list)
-    admitted: list[S] = field(default_factory=list)
-    grown: list[tuple[S, int]] = field(default_factory=list)
-    """Each new page of a running sequence, by its index there."""
-    failed: list[tuple[S, str]] = field(default_factory=list)
-    """Those that can never run, each with the reason."""
-    awaits_adapter: bool = False
-    """That is why no more were admitted."""
-    moves: list[tuple[int, dict[int, int]]] = field(default_factory=list)
-    """The source and the targets of each sequence's recurrent state."""
-    shared: list[tuple[list[int], int]] = field(default_factory=list)
-    """Groups of decodes, each with the tokens that they share. The runner fills it in."""
-
-    def __bool__(self) -> bool:
-        return bool(self.decodes or self.chunks)
-
-    @property
-    def sequences(self) -> list[S]:
-        return self.decodes + [chunk.sequence for chunk in self.chunks]
-
-    @property
-    def decode_rows(self) -> int:
-        return len(self.decodes) + self.drafts
-
-    @property
-    def is_adapted(self) -> bool:
-        return any(each.adapter for each in self.sequences)
-
-    def sampling(self) -> list[S]:
-        """The sequence of each row that samples."""
-        decodes = [each for each in self.decodes for _ in range(1 + len(each.drafts))] if self.drafts else self.decodes
-        return decodes + [chunk.sequence for chunk in self.chunks if chunk.samples]
 
 
 class Scheduler(Generic[S]):
@@ -191,34 +101,12 @@ class Scheduler(Generic[S]):
         how many `admissions` its leader had to stop for one.
         """
         schedule = Schedule[S]()
-        budget = self._capacity.rows
-        for sequence in list(self._running) if self._capacity.stages == 1 else self._next_in_pipeline():
-            if not budget or sequence.seat < 0:
-                break
-            if not sequence.decoding:
-                budget -= self._add_chunk(schedule, sequence, budget)
-            elif sequence.computed + 1 < sequence.limit and (
-                sequence.computed < len(sequence.pages) * self._page_size or self._grow(schedule, sequence)
-            ):
-                sequence.computed += 1
-                sequence.in_flight += 1
-                schedule.decodes.append(sequence)
-                budget -= 1
+        budget = self._add_running(schedule)
         if self._capacity.drafts or self.states:
             budget -= self._add_drafts_and_states(schedule, budget)
         # Longest first: a long row that a kernel starts last would finish alone.
         schedule.decodes.sort(key=attrgetter("computed"), reverse=True)
-        if self._adapters:
-            self._adapters.begin_step(others_run=bool(schedule) and admissions is None)
-        while budget and self._waiting and self._free_seats and not self._full:
-            sequence = next(iter(self._waiting))
-            if sequence.in_flight or len(schedule.admitted) == admissions:
-                break
-            schedule.awaits_adapter = not self._has_adapter(schedule, sequence)
-            if schedule.awaits_adapter or not self._admit(sequence):
-                break
-            schedule.admitted.append(sequence)
-            budget -= self._add_chunk(schedule, sequence, budget)
+        self._add_waiting(schedule, budget, admissions)
         if self._capacity.drafts_in_cache:
             for sequence in dict.fromkeys(schedule.sampling()):
                 self._reserve(schedule, sequence, sequence.computed + self._capacity.drafts - 1)
@@ -233,6 +121,36 @@ class Scheduler(Generic[S]):
         self.pool.audit(page for sequence in self._running for page in sequence.pages)
         if self.states:
             self.states.audit(sequence.trail for sequence in self._running)
+
+    def _add_running(self, schedule: Schedule[S]) -> int:
+        """Returns the rows that are left."""
+        budget = self._capacity.rows
+        for sequence in list(self._running) if self._capacity.stages == 1 else self._next_in_pipeline():
+            if not budget or sequence.seat < 0:
+                break
+            if not sequence.decoding:
+                budget -= self._add_chunk(schedule, sequence, budget)
+            elif sequence.computed + 1 < sequence.limit and (
+                sequence.computed < len(sequence.pages) * self._page_size or self._grow(schedule, sequence)
+            ):
+                sequence.computed += 1
+                sequence.in_flight += 1
+                schedule.decodes.append(sequence)
+                budget -= 1
+        return budget
+
+    def _add_waiting(self, schedule: Schedule[S], budget: int, admissions: int | None) -> None:
+        if self._adapters:
+            self._adapters.begin_step(others_run=bool(schedule) and admissions is None)
+        while budget and self._waiting and self._free_seats and not self._full:
+            sequence = next(iter(self._waiting))
+            if sequence.in_flight or len(schedule.admitted) == admissions:
+                break
+            schedule.awaits_adapter = not self._has_adapter(schedule, sequence)
+            if schedule.awaits_adapter or not self._admit(sequence):
+                break
+            schedule.admitted.append(sequence)
+            budget -= self._add_chunk(schedule, sequence, budget)
 
     def _next_in_pipeline(self) -> list[S]:
         """A token must come out of the last stage before it can enter the first. So each step takes only its share."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from polyport.batch import RowKind
 from polyport.engine.answer import Answer
-from polyport.engine.scheduler import Schedule
+from polyport.engine.schedule import Schedule
 from polyport.kv_cache import KVCache
 from polyport.platform import Platform
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from polyport.batch import SHARING_STEP
-from polyport.engine import scheduler
+from polyport.engine import schedule
 
 Group = tuple[list[int], int]
 """Its members' places among the decodes, and the tokens that they share."""
@@ -24,10 +24,10 @@ class PrefixFinder:
 
     def __init__(self, page_size: int, least_saving: int) -> None:
         self._page_size, self._least_saving = page_size, least_saving
-        self._decodes: Sequence[scheduler.Sequence] = []
+        self._decodes: Sequence[schedule.Sequence] = []
         self._groups: list[Group] = []
 
-    def find(self, decodes: Sequence[scheduler.Sequence]) -> list[Group]:
+    def find(self, decodes: Sequence[schedule.Sequence]) -> list[Group]:
         """Call it for every step: it notices that a sequence was preempted only by its absence."""
         if decodes != self._decodes:
             self._decodes = decodes
@@ -57,7 +57,7 @@ class PrefixFinder:
         mixed = [group for _, groups in leaving for group in groups] + [(staying, length)] * (len(staying) > 1)
         return max(mixed, [group for _, groups in inner for group in groups], key=saving)
 
-    def _common_length(self, sequences: list[scheduler.Sequence]) -> int:
+    def _common_length(self, sequences: list[schedule.Sequence]) -> int:
         def differ(length: int) -> bool:
             index = (length - 1) // self._page_size
             return len({each.pages[index] for each in sequences}) > 1

@@ -11,7 +11,8 @@ import torch
 from polyport.engine.answer import Answer
 from polyport.engine.capacity import Capacity
 from polyport.engine.runner import Runner
-from polyport.engine.scheduler import Schedule, Scheduler
+from polyport.engine.schedule import Schedule
+from polyport.engine.scheduler import Scheduler
 from polyport.errors import EngineError
 from polyport.lora.files import AdapterFiles
 from polyport.lora.slots import AdapterSlots

@@ -91,7 +91,8 @@ def make_mask(config: Any = None, **arguments: Any) -> Tensor | None:
 
 @lru_cache(maxsize=64)
 def _bind(op: Attention, device: torch.device, backend: str | None) -> BoundOps:
-    return BoundOps(op, device="cpu" if device.type == "cpu" else f"auto:{device.index}", backend=backend)
+    """Several vendors share one of torch's device types, so a numbered device's platform must be found."""
+    return BoundOps(op, device=str(device) if device.index is None else f"auto:{device.index}", backend=backend)
 
 
 @lru_cache(maxsize=8)
