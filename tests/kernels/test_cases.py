@@ -43,6 +43,14 @@ def ragged_scales(dtype):
     yield Experts(dtype=dtype, width=272, inner=80, experts=4, top_k=3, quantization=Quantization(FP8, 64, False))
 
 
+def with_fewer_rows(case):
+    """The interpreter's time goes by programs, and these kernels have their own for every row."""
+    most = {"FewExperts": 2, "PrepareHeads": 20, "Sampler": 20, "Normalise": 20}.get(case.candidate.kernel.__name__)
+    if most and sum(extent.rows for extent in case.extents) > most:
+        return case._replace(extents=example_extents(case.candidate.kernel.kinds, range(1, most + 1)))
+    return case
+
+
 def conformance_cases(everything):
     for where, platform in {"cpu": CPU, "gpu": GPU}.items():
         for backend, kernels in find_backends(platform).kernels.items():
@@ -53,9 +61,10 @@ def conformance_cases(everything):
                 for dtype in platform.dtypes
                 for case in accepted_cases(backend, kernels, platform, dtype, ragged_scales(dtype))
             ]
-            # On a GPU float32 takes paths of its own. Elsewhere it has the tightest tolerance.
-            main = platform.dtypes[0] if platform.is_accelerator else torch.float32
-            yield from ((where, platform, case) for case in (cases if everything else covering_cases(cases, main)))
+            # On a GPU each type takes paths of its own. Elsewhere float32, with its tight tolerance, shows most.
+            dtypes = [platform.dtypes] * 2 if platform.is_accelerator else ([torch.float32], platform.dtypes[:1])
+            for case in cases if everything else covering_cases(cases, *dtypes):
+                yield where, platform, case if everything or where == "cpu" or HAS_GPU else with_fewer_rows(case)
 
 
 def product_tilings(everything):

@@ -1,8 +1,8 @@
 """Our kernels on chips that are not here."""
 
-import json
 import os
 import platform
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -21,19 +21,22 @@ def python(*arguments, **variables):
     return ended.stdout
 
 
-@pytest.mark.parametrize("target", ["sm80", "sm89", "sm100", "gfx942"])
+@pytest.mark.parametrize("target", ["sm80", "sm89", "sm90", "sm100", "gfx942"])
 def test_triton_kernels_compile_and_fit_shared_memory(target):
-    compiled = python("-m", "support.compile_ahead", target).split()
-    assert {"_attend", "_cut", "_vector_product", "_skinny_product", "_prepare", "_race"} <= set(compiled)
+    """Every kernel for one chip of each maker, and the most demanding for all."""
+    every_kernel = target in ("sm100", "gfx942")
+    compiled = set(python("-m", "support.compile_ahead", target, "kernels" if every_kernel else "few").split())
+    assert {"_attend", "_attend_prefixes", "_merge", "_tiled_product"} <= compiled
+    assert not every_kernel or {"_vector_product", "_skinny_product", "_prepare", "_race"} <= compiled
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs AVX2")
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_cpu_kernels_without_avx512(dtype):
+def test_cpu_kernels_without_avx512():
+    """Those that choose their instructions or their tiles by the CPU. The compiler alone adapts the rest."""
     haswell = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+sse2,+avx,+avx2,+fma,+f16c"}
-    command = ("-m", "polyport", "conformance", "--device", "cpu", "--backend", "cpu", "--dtype", dtype, "--json")
-    [report] = json.loads(python(*command, **haswell, OMP_NUM_THREADS="1"))
-    assert report["passed"] > 200
+    kernels = "cpu.Product-bfloat16 or cpu.PromptAttention-bfloat16 or cpu.DecodeAttention-bfloat16 or cpu.Sum-float16"
+    report = python("-m", "pytest", "-q", "kernels/test_cases.py", "--cases", "all", "-k", kernels, **haswell)
+    assert int(re.search(r"(\d+) passed", report)[1]) > 200
 
 
 @pytest.mark.skipif("+avxvnni" not in FEATURES, reason="needs AVX-VNNI")

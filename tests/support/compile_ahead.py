@@ -1,4 +1,7 @@
-"""Compiles our Triton kernels for a GPU that is not here: `python -m support.compile_ahead sm90`. Nothing runs."""
+"""Compiles our Triton kernels for a GPU that is not here: `python -m support.compile_ahead sm90 SCOPE`. Nothing runs.
+
+The scope is `few` for the most demanding, `kernels` for one case of each too, or `tilings` for every real product.
+"""
 
 import sys
 
@@ -7,11 +10,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from polyport.conformance.batches import SHARING
 from polyport.conformance.cases import accepted_cases
 from polyport.conformance.trial import make_scene
 from polyport.registry.kernel import line_up
-from polyport_backends.triton import KERNELS
+from polyport_backends.triton import KERNELS, DecodeAttention, PromptAttention
 from support.platforms import chip_like
+from support.tilings import tiling_cases
 
 TARGETS = {f"sm{arch}": GPUTarget("cuda", arch, 32) for arch in (80, 89, 90, 100)}
 TARGETS["gfx942"] = GPUTarget("hip", "gfx942", 64)
@@ -48,19 +53,41 @@ def compile_case(case, platform):
     kernel.run(kernel.plan(scene.batch), line_up(kernel.ops, scene.steps), *scene.inputs)
 
 
-def main(name):
-    platform, compiled = compile_only(name)
+def demanding_cases(platform, every_kernel):
+    """Those whose code differs most between chips, and those that need the most shared memory."""
+
+    def options(case):
+        return sum(bool(getattr(op, "cache_dtype", None)) for op in case.candidate.run), len(case.candidate.run)
+
     by_kernel = {}
     for case in accepted_cases("triton", KERNELS, platform, torch.bfloat16):
         by_kernel.setdefault(case.candidate.kernel, []).append(case)
-    for cases in by_kernel.values():
-        # The longest runs with the most options, and the widest heads.
-        compile_case(max(reversed(cases), key=lambda case: len(case.candidate.run)), platform)
-        compile_case(max(cases, key=lambda case: getattr(case.candidate.run[-1], "head_dim", 0)), platform)
+    if every_kernel:
+        yield from (max(reversed(cases), key=options) for cases in by_kernel.values())
+    yield max((case for case in by_kernel[DecodeAttention] if case.extents == SHARING), key=options)
+    yield max(by_kernel[PromptAttention], key=lambda case: case.candidate.run[-1].head_dim)
+
+    def size(case):
+        tiling = case.candidate.kernel.tiling
+        return tiling.tile_rows * tiling.height, tiling.tile_depth, tiling.stages
+
+    tilings = list(tiling_cases(platform, [torch.bfloat16]))
+    for name in ("FewRowsProduct", "EightBitProduct"):
+        yield from sorted((case for case in tilings if case.candidate.kernel.__name__ == name), key=size)[-1:]
+
+
+def main(name, scope):
+    platform, compiled = compile_only(name)
+    if scope == "tilings":
+        cases = tiling_cases(platform, [torch.bfloat16, torch.float32])
+    else:
+        cases = demanding_cases(platform, every_kernel=scope == "kernels")
+    for case in cases:
+        compile_case(case, platform)
     for kernel in compiled:
         assert kernel.metadata.shared <= platform.local_memory, (kernel.name, kernel.metadata.shared)
     print(*sorted({kernel.name for kernel in compiled}))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

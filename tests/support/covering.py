@@ -18,16 +18,20 @@ def cover(items, traits_of):
     return [items[index] for index in sorted(chosen)]
 
 
-def covering_cases(cases, main_dtype):
-    """Every feature in the main type. In the others, each way of storing values on each kind of batch."""
+def covering_cases(cases, featuring, storing):
+    """Each kernel in every type, each feature in the `featuring` types, and each kind of storage in the `storing`."""
     fullest = {case.candidate: case.extents for case in cases}
 
     def traits(case):
         run, shares = case.candidate.run, case.extents == SHARING
         is_full = shares or case.extents == fullest[case.candidate]
-        found = [(shares, name, getattr(op, name)) for op in run * is_full for name in _STORAGE if hasattr(op, name)]
-        found += ["a full batch"] * is_full
-        if run[0].dtype == main_dtype:
+        stored = [(name, getattr(op, name)) for op in run for name in _STORAGE if hasattr(op, name)]
+        found = []
+        if is_full and run[0].dtype in storing:
+            found += [(shares, each) for each in stored]
+        if is_full and not any(value for name, value in stored if name != "state_dtype"):
+            found.append("plain")
+        if run[0].dtype in featuring:
             found += _features(case, is_full, shares)
         return [(case.candidate.kernel, run[0].dtype, each) for each in found]
 
