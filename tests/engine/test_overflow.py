@@ -81,6 +81,17 @@ def test_prompts_that_came_with_it_are_computed_again(checkpoints, overflowing, 
     assert_results_match(checkpoints, "llama", results)
 
 
+@pytest.mark.parametrize("options", [{}, {"speculative_config": NGRAM}, {"enable_prefix_caching": False}])
+def test_an_answer_that_overflows_in_float16_ends_there(checkpoints, overflowing, options):
+    overflowing("llama-128")
+    forced = replace(greedy(6), logit_bias={OVERFLOWS: 100.0})
+    with open_model(checkpoints, "llama-128", "cpu", dtype="float16", **options) as llm:
+        spoilt, bystander = llm.generate(as_prompts([1, 2, 3], [7, 8] * 4), [forced, greedy(6)])
+        llm.engine.scheduler.audit()
+    assert (spoilt.outputs[0].finish_reason, spoilt.outputs[0].token_ids) == ("error", [OVERFLOWS])
+    assert_results_match(checkpoints, "llama-128", [bystander])
+
+
 def test_it_was_aborted_unseen_and_a_grammar_took_void_tokens(checkpoints, overflowing, monkeypatch):
     """As on an accelerator, the step after the victim's prompt is launched before that one is seen."""
     overflowing("llama")

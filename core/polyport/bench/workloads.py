@@ -67,6 +67,8 @@ WORKLOADS |= {
 START, OPS = "start", "ops"
 NAMES = [*WORKLOADS, START, OPS]
 _WARM_UP_TOKENS = 8
+_WARM_UP_SECONDS = 0.1
+"""Python takes some tens of calls to reach its speed, which shows in a workload of two milliseconds."""
 _NO_FILTERS: dict[str, Any] = {"top_k": 0, "top_p": 1, "min_p": 0}
 _CHANGE_LENGTHS = ("n", "max_tokens", "stop", "stop_token_ids", "ignore_eos")
 
@@ -125,7 +127,9 @@ def measure(llm: LLM, workload: Workload, repeats: int) -> dict[str, Any]:
     """The median of the runs, and each of them."""
     lengths = random.Random(0)
     sizes = [(lengths.randint(*workload.prompt), lengths.randint(*workload.answer)) for _ in range(workload.requests)]
-    _seconds(llm, workload, [(prompt, min(answer, _WARM_UP_TOKENS)) for prompt, answer in sizes])
+    brief, warmed = [(prompt, min(answer, _WARM_UP_TOKENS)) for prompt, answer in sizes], 0.0
+    while warmed < _WARM_UP_SECONDS:
+        warmed += _seconds(llm, workload, brief)
     times = [_seconds(llm, workload, sizes) for _ in range(repeats)]
     prompts, answers = map(sum, zip(*sizes, strict=True))
     tokens = {"output tokens/s": answers, "prompt tokens/s": prompts, "tokens/s": prompts + answers}

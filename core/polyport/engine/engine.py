@@ -21,7 +21,7 @@ from polyport.platform import Platform
 
 logger = logging.getLogger(__name__)
 
-_OVERFLOW = "the model's activations overflowed on this prompt. Try dtype bfloat16"
+_OVERFLOW = "the model's activations overflowed on this request. Try dtype bfloat16"
 
 
 class Statistics(NamedTuple):

@@ -25,15 +25,16 @@ class Launched:
     prompt_logprobs: list[tuple[Answer, int, PendingLogprobs]] = field(default_factory=list)
     """Each with the position of its first token."""
     checksums: Tensor | None = None
-    """Of the hidden state at the end of each prompt. Those are the last rows that sample."""
+    """Of the hidden states of the last rows that sample: at least those that end a prompt."""
     void_rows: set[int] = field(default_factory=set)
 
     def overflowed(self) -> list[Answer]:
-        """Those whose prompts have ended in NaN or infinity."""
+        """Those that have come to NaN or infinity."""
         if self.checksums is None:
             return []
-        checked = zip(self.answers[-len(self.checksums) :], self.checksums.tolist(), strict=True)
-        return [answer for answer, checksum in checked if not math.isfinite(checksum)]
+        checked = enumerate(self.checksums.tolist(), len(self.answers) - len(self.checksums))
+        rows = (row for row, checksum in checked if not (math.isfinite(checksum) or row in self.void_rows))
+        return list(dict.fromkeys(self.answers[row] for row in rows))
 
     def void(self, answer: Answer) -> None:
         """Its tokens must not be handed over."""

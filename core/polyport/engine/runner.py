@@ -3,7 +3,7 @@
 from itertools import accumulate
 
 import numpy as np
-from torch import Tensor, float32
+from torch import Tensor, float16, float32
 
 from polyport.batch import Batch, RowKind
 from polyport.engine.answer import Answer
@@ -85,9 +85,10 @@ class Runner:
             launched.tokens = to_host(tokens)
             if choice.rivals and table is not None:
                 launched.logprobs = list(choice.rivals), PendingLogprobs(table, list(choice.rivals.values()))
-            if count > schedule.decode_rows:
+            # Only float16 overflows so readily that each decode step is worth a check.
+            if count > (unchecked := 0 if self._model.dtype == float16 else schedule.decode_rows):
                 with self._platform.between_kernels():
-                    ends = inputs.outputs(outputs.hidden)[schedule.decode_rows : count]
+                    ends = inputs.outputs(outputs.hidden)[unchecked:count]
                     launched.checksums = to_host(ends.sum(1, dtype=float32))
         launched.fence = self._platform.fence()
         if schedule.drafts or self.head_drafter:
