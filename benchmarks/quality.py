@@ -18,6 +18,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -25,12 +26,14 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from polyport import LLM, SamplingParams
+from polyport.ops import Linear
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
 SETTINGS: dict[str, dict[str, Any]] = {
     "bfloat16": {},
     "int8 weights": {"quantization": "int8"},
     "FP8 weights": {"quantization": "fp8"},
+    "FP8 weights and inputs": {"quantization": "fp8", "backend": "linear=reference"},
     "FP8 cache": {"kv_cache_dtype": "fp8"},
     "FP8 weights and cache": {"quantization": "fp8", "kv_cache_dtype": "fp8"},
 }
@@ -39,6 +42,12 @@ CHUNK, FIRST_SCORED = 512, 256
 
 Figures = dict[str, tuple[float, float, float]]
 """For each setting: the perplexity, that of its own bfloat16, and the divergence."""
+
+
+def on_rounded_inputs(op: Linear, batch: Any, step: Any, x: Tensor, plain: Any = Linear.reference) -> Any:
+    """Stands in for a GPU with FP8 arithmetic, which rounds each row of inputs in a step of 17 rows or more."""
+    scheme = op.quantization
+    return plain(op, batch, step, scheme.decode(*scheme.encode(x), x.dtype) if scheme else x)
 
 
 def log_probabilities(llm: LLM, tokens: list[int]) -> Tensor:
@@ -55,6 +64,7 @@ def ours(model: str, chunks: list[list[int]], device: str) -> Figures:
     common: dict[str, Any] = {"dtype": "bfloat16", "max_model_len": 2 * CHUNK, "max_num_seqs": 1, "enforce_eager": True}
     with ExitStack() as stack:
         llms = {name: stack.enter_context(LLM(model, device=device, **common, **own)) for name, own in SETTINGS.items()}
+        stack.enter_context(mock.patch.object(Linear, "reference", on_rounded_inputs))
         for tokens in chunks:
             tables = {name: log_probabilities(llm, tokens) for name, llm in llms.items()}
             base, actual = tables["bfloat16"], torch.tensor(tokens[FIRST_SCORED + 1 :])[:, None]
