@@ -25,7 +25,7 @@ class CudaPlatform(Accelerator):
     visible_devices_variable = "CUDA_VISIBLE_DEVICES"
 
     cache_format = CacheFormat("HND", 16)
-    prompt_replay_sizes = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024)
+    prompt_replay_sizes = (16, 32, 64, 128, 192, 256, 384, 512, 768, *range(1024, 2561, 128))
     mixed_replay_sizes = (32, 64, 128, 192, 256, *range(384, 1281, 128))
 
     def __init__(self, index: int | None = None) -> None:

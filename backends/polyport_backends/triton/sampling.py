@@ -12,6 +12,7 @@ from polyport_backends.triton.launch import TritonKernel, await_inputs, ceil_div
 
 _MIX_FIRST, _MIX_SECOND = tl.constexpr(sampling.MIX_FIRST), tl.constexpr(sampling.MIX_SECOND)
 _INFINITY = tl.constexpr(float("inf"))
+_LIST = 8192
 _MOST_ROUNDS = tl.constexpr(64)
 """Bisection closes in a few rounds. This only bounds it on NaN."""
 
@@ -19,14 +20,14 @@ _MOST_ROUNDS = tl.constexpr(64)
 @triton.jit
 def _survey(
     ROW: tl.tensor, pivot: tl.tensor, peak: tl.tensor, sharpness: tl.tensor,
-    VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
+    count: tl.tensor, BLOCK: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The weight of the logits above the pivot, and the logits next to it on each side. No sharpness counts them."""
     weight = tl.zeros((BLOCK,), tl.float32)
     below, above = weight - _INFINITY, weight + _INFINITY
-    for first in range(0, VOCABULARY, BLOCK):
+    for first in range(0, count, BLOCK):
         tokens = first + tl.arange(0, BLOCK)
-        x = tl.load(ROW + tokens, tokens < VOCABULARY, -_INFINITY)
+        x = tl.load(ROW + tokens, tokens < count, -_INFINITY)
         weight += tl.where(x > pivot, tl.exp((x - peak) * sharpness), 0.0)
         below, above = (
             tl.maximum(below, tl.where(x > pivot, below, x)),
@@ -38,28 +39,64 @@ def _survey(
 @triton.jit
 def _lowest_kept(
     ROW: tl.tensor, low: tl.tensor, peak: tl.tensor, sharpness: tl.tensor, budget: tl.tensor,
-    VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
+    count: tl.tensor, BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The lowest logit from `low` up that has less than the budget above it. Each bound is always a real logit."""
     high, rounds = peak, 0
     while (low < high) & (rounds < _MOST_ROUNDS):
         middle = 0.5 * low + 0.5 * high
-        weight, below, above = _survey(ROW, tl.where(middle < high, middle, low), peak, sharpness, VOCABULARY, BLOCK)
-        low, high = tl.where(weight < budget, low, above), tl.where(weight < budget, below, high)
+        weight, below, above = _survey(ROW, tl.where(middle < high, middle, low), peak, sharpness, count, BLOCK)
+        low, high = tl.where(weight < budget, low, above), tl.where(weight < budget, tl.maximum(below, low), high)
         rounds += 1
     return low
 
 
 @triton.jit
+def _mass(
+    ROW: tl.tensor, floor: tl.tensor, peak: tl.tensor, sharpness: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """Of the logits from the floor up."""
+    return _survey(ROW, floor - tl.maximum(tl.abs(floor) * 1.2e-7, 1e-30), peak, sharpness, count, BLOCK)[0]
+
+
+@triton.jit
+def _shortlist(
+    ROW: tl.tensor, LIST: tl.tensor, peaks: tl.tensor, low: tl.tensor, wanted: tl.tensor,
+    VOCABULARY: tl.constexpr, DEPTH: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Copy the lanes with the highest peaks into one block. Returns a bound from which it has every logit, if it does.
+
+    A lane is every block's logit at one place, and so `wanted` lanes hold the row's highest `wanted`.
+    """
+    BLOCK: tl.constexpr = peaks.shape[0]
+    lanes, places = tl.arange(0, BLOCK), tl.arange(0, BLOCK // DEPTH)[:, None]
+    tl.store(LIST + lanes, peaks)
+    tl.debug_barrier()
+    bound = _lowest_kept(LIST, low, tl.max(peaks), 0.0, wanted, BLOCK, BLOCK)
+    chosen = (peaks >= bound).to(tl.int32)
+    count, order = tl.sum(chosen), tl.cumsum(chosen, 0) - 1
+    tl.debug_barrier()
+    tl.store(LIST + order, lanes.to(tl.float32), chosen > 0)
+    tl.debug_barrier()
+    tokens = tl.load(LIST + places).to(tl.int32) + tl.arange(0, DEPTH)[None, :] * BLOCK
+    logits = tl.load(ROW + tokens, (places < count) & (tokens < VOCABULARY), -_INFINITY)
+    tl.debug_barrier()
+    tl.store(LIST + places * DEPTH + tl.arange(0, DEPTH)[None, :], logits)
+    tl.debug_barrier()
+    return bound, count <= BLOCK // DEPTH
+
+
+@triton.jit
 def _find_floors(
-    LOGITS: tl.tensor, SETTINGS: tl.tensor, FLOORS: tl.tensor,
-    VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    LOGITS: tl.tensor, SETTINGS: tl.tensor, FLOORS: tl.tensor, LISTS: tl.tensor,
+    VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    """The filters usually keep few tokens. Bisection then reads a shortlist, and not the whole row in every round."""
     let_next_start(EARLY)
-    row = tl.program_id(0)
+    row = tl.program_id(0).to(tl.int64)
     temperature, top_k = tl.load(SETTINGS + 4 * row), tl.load(SETTINGS + 4 * row + 1)
     top_p, min_p = tl.load(SETTINGS + 4 * row + 2), tl.load(SETTINGS + 4 * row + 3)
-    ROW = LOGITS + row.to(tl.int64) * VOCABULARY
+    ROW, LIST = LOGITS + row * VOCABULARY, LISTS + row * BLOCK
     floor = tl.full((), -_INFINITY, tl.float32)
     await_inputs(EARLY)
     if (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
@@ -68,13 +105,23 @@ def _find_floors(
             tokens = first + tl.arange(0, BLOCK)
             x = tl.load(ROW + tokens, tokens < VOCABULARY, -_INFINITY)
             peaks, lows = tl.maximum(peaks, x), tl.minimum(lows, tl.where(x > -_INFINITY, x, lows))
-        peak, floor = tl.max(peaks), tl.min(lows)
+        peak, floor, sharpness, count = tl.max(peaks), tl.min(lows), 1 / temperature, tl.full((), VOCABULARY, tl.int32)
+        mass = tl.full((), 0, tl.float32)
+        if (top_k == 0) & (top_p < 1):
+            mass = _mass(ROW, floor, peak, sharpness, VOCABULARY, BLOCK)
+        if ((top_k > 0) | (top_p < 1)) & (top_k <= BLOCK // DEPTH):
+            wanted = tl.where(top_k > 0, top_k, BLOCK // DEPTH)
+            bound, is_enough = _shortlist(ROW, LIST, peaks, floor, wanted, VOCABULARY, DEPTH)
+            if top_k == 0:  # the nucleus must end above the bound
+                is_enough &= _survey(LIST, bound, peak, sharpness, BLOCK, BLOCK)[0] >= top_p * mass
+            if is_enough:
+                ROW, count = LIST, tl.full((), BLOCK, tl.int32)
         if top_k > 0:
-            floor = _lowest_kept(ROW, floor, peak, 0.0, top_k, VOCABULARY, BLOCK)
+            floor = _lowest_kept(ROW, floor, peak, 0.0, top_k, count, BLOCK)
         if top_p < 1:
-            just_below = floor - tl.maximum(tl.abs(floor) * 1.2e-7, 1e-30)
-            mass, _below, _above = _survey(ROW, just_below, peak, 1 / temperature, VOCABULARY, BLOCK)
-            floor = _lowest_kept(ROW, floor, peak, 1 / temperature, top_p * mass, VOCABULARY, BLOCK)
+            if top_k > 0:
+                mass = _mass(ROW, floor, peak, sharpness, count, BLOCK)
+            floor = _lowest_kept(ROW, floor, peak, sharpness, top_p * mass, count, BLOCK)
         if min_p > 0:
             floor = tl.maximum(floor, peak + temperature * tl.minimum(tl.log(min_p), 0.0))
     tl.store(FLOORS + row, floor)
@@ -135,7 +182,8 @@ class Sampler(TritonKernel):
         blocks = ceil_div(vocabulary, block)
         floors, scores = logits.new_empty(rows), logits.new_empty((rows, blocks))
         leaders, tokens = torch.empty_like(scores, dtype=torch.int32), torch.empty_like(keys)
-        _find_floors[(rows,)](logits, settings, floors, vocabulary, 8192, num_warps=16, **self.launch)
+        lists, depth = logits.new_empty((rows, _LIST)), power_of_two(ceil_div(vocabulary, _LIST))
+        _find_floors[(rows,)](logits, settings, floors, lists, vocabulary, _LIST, depth, num_warps=16, **self.launch)
         _race[(rows * blocks,)](logits, settings, keys, floors, scores, leaders, vocabulary, block, **self.launch)
         _crown[(rows,)](scores, leaders, tokens, blocks, power_of_two(blocks), num_warps=1, **self.launch)
         return (tokens,)

@@ -12,6 +12,7 @@ FEW_PROMPTS, MOST_PROMPTS = 9, 129
 """Each count includes one sequence that takes up the spare rows."""
 _PROMPTS = (FEW_PROMPTS, 33, MOST_PROMPTS)
 _DECODES_BESIDE_PROMPTS = (8, 16, 32, 64, 96, 128, 192, 256, 384, 512)
+_MOST_PROMPT_ROWS_AT_START = 1024
 MIXED = RowKind.DECODE | RowKind.CONTINUED
 
 
@@ -33,7 +34,8 @@ class StepShape(NamedTuple):
     @property
     def is_rare(self) -> bool:
         """There are too many such shapes to record at start."""
-        return self.shared or self.kind == MIXED or self.prompts > FEW_PROMPTS
+        is_long = self.rows - self.decodes > _MOST_PROMPT_ROWS_AT_START
+        return self.shared or self.kind == MIXED or self.prompts > FEW_PROMPTS or is_long
 
     @property
     def basic(self) -> "StepShape":
