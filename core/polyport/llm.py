@@ -95,24 +95,24 @@ class LLM:
         read = partial(PromptReader.read_chat, variables=chat_template_kwargs, **options)
         return self._complete(read, messages if several else [messages], sampling_params, lora_request, use_tqdm)
 
-    def stream(
+    def _complete(
         self,
-        prompt: Prompt | Tokenized,
-        sampling_params: SamplingParams | None = None,
-        lora_request: LoRARequest | None = None,
-    ) -> Generator[RequestOutput]:
-        """Yield the same result again as it grows. Closing the iterator aborts the request."""
-        intake = self.intake.for_adapter(lora_request)
-        tokenized = prompt if isinstance(prompt, Tokenized) else intake.prompts.read(prompt)
-        request = intake.request(tokenized, intake.complete(sampling_params))
-        return self._updates(intake, self.answers(request, intake.tokenizer, streaming=True, load=self._load_caught_up))
-
-    def _updates(self, intake: Intake, answers: list[Answer]) -> Generator[RequestOutput]:
-        with self._submitted(answers):
-            for answer in answers:
-                while self._advance(answer):
-                    yield intake.spelt(answer.request)
-        yield intake.spelt(answers[0].request)
+        read: Callable[[PromptReader, Any], Tokenized],
+        items: Sequence[Any],
+        params: Params,
+        adapters: Adapters,
+        use_tqdm: bool,
+    ) -> list[RequestOutput]:
+        listed = (
+            _one_each(adapters, len(items), "adapters")
+            if isinstance(adapters, list | tuple)
+            else [adapters] * len(items)
+        )
+        found = {id(each): each for each in listed}
+        intake_of = {key: self.intake.for_adapter(each) for key, each in found.items()}
+        intakes = [intake_of[id(each)] for each in listed]
+        prompts = read_each(lambda pair: read(pair[0].prompts, pair[1]), list(zip(intakes, items, strict=True)))
+        return list(self.results(prompts, params, use_tqdm, intakes))
 
     def results(
         self,
@@ -162,6 +162,25 @@ class LLM:
                 if salvage and all(answer.output.finish_reason not in (None, "abort") for answer in groups[index]):
                     salvage(index, intakes[index].spelt(groups[index][0].request))
 
+    def stream(
+        self,
+        prompt: Prompt | Tokenized,
+        sampling_params: SamplingParams | None = None,
+        lora_request: LoRARequest | None = None,
+    ) -> Generator[RequestOutput]:
+        """Yield the same result again as it grows. Closing the iterator aborts the request."""
+        intake = self.intake.for_adapter(lora_request)
+        tokenized = prompt if isinstance(prompt, Tokenized) else intake.prompts.read(prompt)
+        request = intake.request(tokenized, intake.complete(sampling_params))
+        return self._updates(intake, self.answers(request, intake.tokenizer, streaming=True, load=self._load_caught_up))
+
+    def _updates(self, intake: Intake, answers: list[Answer]) -> Generator[RequestOutput]:
+        with self._submitted(answers):
+            for answer in answers:
+                while self._advance(answer):
+                    yield intake.spelt(answer.request)
+        yield intake.spelt(answers[0].request)
+
     @property
     def acceptance_rate(self) -> float | None:
         """The share of all drafts so far that were right, or None before the first."""
@@ -199,25 +218,6 @@ class LLM:
         if self._engine is None:
             raise PolyportError("this LLM has been closed")
         return self._engine
-
-    def _complete(
-        self,
-        read: Callable[[PromptReader, Any], Tokenized],
-        items: Sequence[Any],
-        params: Params,
-        adapters: Adapters,
-        use_tqdm: bool,
-    ) -> list[RequestOutput]:
-        listed = (
-            _one_each(adapters, len(items), "adapters")
-            if isinstance(adapters, list | tuple)
-            else [adapters] * len(items)
-        )
-        found = {id(each): each for each in listed}
-        intake_of = {key: self.intake.for_adapter(each) for key, each in found.items()}
-        intakes = [intake_of[id(each)] for each in listed]
-        prompts = read_each(lambda pair: read(pair[0].prompts, pair[1]), list(zip(intakes, items, strict=True)))
-        return list(self.results(prompts, params, use_tqdm, intakes))
 
     def answers(
         self,

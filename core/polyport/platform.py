@@ -41,6 +41,8 @@ class Platform(ABC):
     """The plugin API that the subclass was written for."""
     is_accelerator: ClassVar[bool] = True
     """`--device auto` prefers accelerators, and a fall back to the reference on one is announced."""
+    takes_host_cores: ClassVar[bool] = False
+    """Its kernels run on the cores that a server's other work needs."""
     collective_backend: ClassVar[str] = "gloo"
     """Its name in `torch.distributed`."""
     records_collectives: ClassVar[bool] = False

@@ -37,7 +37,7 @@ class Worker:
         """Each one's unfinished answers, by index. It is empty while the job is being prepared."""
         self._places: dict[Answer, tuple[int, int]] = {}
         self._unreported: dict[Answer, None] = {}
-        self._due, self._interval = 0.0, _REPORT_INTERVAL if llm.platform.is_accelerator else _SHARED_CORES_INTERVAL
+        self._due, self._interval = 0.0, _SHARED_CORES_INTERVAL if llm.platform.takes_host_cores else _REPORT_INTERVAL
         if isinstance(self._engine, Leader):
             self._engine.on_failure = lambda cause: inbox.put(("give_up", cause))
         self._warm_up()

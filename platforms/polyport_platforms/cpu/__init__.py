@@ -32,6 +32,7 @@ class CpuPlatform(Platform):
     name = "cpu"
     api_version = 1
     is_accelerator = False
+    takes_host_cores = True
     ray_resource = "CPU"
 
     rules = (Rule("amx"), Rule("cpu"))
