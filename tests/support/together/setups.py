@@ -99,7 +99,8 @@ def draw_setup(number, device):
     if draw.random() < (0.1 if is_slow else 0.2):
         options["quantization"] = draw.choice(["fp8", "int8"] if device == "cpu" else ["fp8"])
     if draw.random() < 0.15 and (not place.startswith("npu") or place == "npu A5"):
-        options["kv_cache_dtype"] = "fp8"
+        refused = (place, options.get("backend")) == ("cuda sm80", "decoder.attention=fa3")  # its FP8 needs Hopper
+        options["kv_cache_dtype"] = "auto" if refused else "fp8"
     is_half = place in EMULATED or place == "amx" or draw.random() < 0.25
     if device != "cpu":  # its 8-bit kernels are for these
         is_half |= "quantization" in options or "kv_cache_dtype" in options
