@@ -74,7 +74,7 @@ def test_adjusted_logits(checkpoints, monkeypatch, in_one_graph, drafts):
 @pytest.mark.parametrize(("asked", "graphs"), [({"logprobs": None}, 1), ({"frequency_penalty": 1, "min_tokens": 9}, 2)])
 def test_launches_of_a_decode_step(checkpoints, monkeypatch, asked, graphs):
     checkpoints.folder("llama-128")
-    with graph_device() as platform, open_model(checkpoints, "llama-128", platform) as llm:
+    with graph_device() as platform, open_model(checkpoints, "llama-128", platform, dtype="bfloat16") as llm:
         updates, device, calls = llm.stream(*as_prompts([1, 2]), replace(greedy(9), **asked)), platform.emulator, []
         for _ in range(3):
             next(updates)

@@ -71,13 +71,15 @@ def test_a_server_with_replicas_answers_and_fails_when_an_idle_worker_dies(check
         replies = list(pool.map(lambda _: server.complete(max_tokens=50, ignore_eos=True).json(), range(6)))
         assert [each["usage"]["completion_tokens"] for each in replies] == [50] * 6
         assert len({each["choices"][0]["text"] for each in replies}) == 1
-        engine, worker = psutil.Process(server.process.pid).children(recursive=True)
+        children = psutil.Process(server.process.pid).children(recursive=True)
+        engine, worker = (each for each in children if "grammar_checks" not in each.cmdline()[-1])
         for descriptor in map(int, engine.cmdline()[-1].rpartition("*(")[2].strip("()").split(",")):
             assert stat.S_ISFIFO(Path(f"/proc/{engine.pid}/fd/{descriptor}").stat().st_mode)  # these carry pickles
         worker.kill()
         assert server.process.wait(30) == 1
         assert has_ended(engine)
         assert has_ended(worker)
+        eventually(lambda: all(map(has_ended, children)))
         [line] = server.process.stderr.readlines()
         assert "the worker of rank 1 has ended (Killed)" in line
 
