@@ -41,6 +41,8 @@ class CudaPlatform(Accelerator):
             self.features |= {"fp8"}
         if self.capability >= (9, 0):
             self.features |= {"dependent_launch", "tile_copies"}
+        if self.capability[0] == 9:
+            self.features |= {"warp_groups"}
         if self.capability < (8, 0):
             self.dtypes = (torch.float16, torch.float32)
 

@@ -73,7 +73,7 @@ def product_tilings(everything):
     def traits(case):
         kernel, linear = case.candidate.kernel, next(op for op in case.candidate.run if isinstance(op, Linear))
         tiling, scheme = kernel.tiling, linear.quantization
-        shape = tiling if HAS_GPU else (tiling.height, tiling.tile_rows, tiling.slices)
+        shape = tiling if HAS_GPU else (tiling.height, tiling.tile_rows, tiling.slices, tiling.is_copied)
         options = [(shape, linear.dtype.itemsize), scheme, tuple(map(type, case.candidate.run))]
         return [(kernel.__name__, each) for each in options + [(linear.dtype, scheme)] * HAS_GPU]
 
@@ -87,7 +87,7 @@ def attention_tilings():
     """Each load has its own, and so have shared prefixes: here with several teams and pieces, and with none."""
     crowd = [Extent(RowKind.DECODE, 1, 257 + index, 256) for index in range(70 if HAS_GPU else 11)]
     decodes = example_extents(RowKind.DECODE, range(1, 7))
-    batches = [*((decodes, count) for count in (1, 2, 8, 16)), ([*crowd, PADDING, *SHARING[:2]], 16)]
+    batches = [*((decodes, count) for count in (1, 2, 4, 16, 64)), ([*crowd, PADDING, *SHARING[:2]], 16)]
     for dtype, cache_dtype in product(GPU.dtypes[:1], (None, FP8)):
         heads = {"dtype": dtype, "heads": 6 if HAS_GPU else 26, "kv_heads": 2, "head_dim": 128 if HAS_GPU else 32}
         pages = heads | {"layout": "HND", "cache_dtype": cache_dtype}

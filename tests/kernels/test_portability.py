@@ -26,7 +26,7 @@ def test_triton_kernels_compile_and_fit_shared_memory(target):
     """Every kernel for one chip of each maker, and the most demanding for all."""
     every_kernel = target in ("sm100", "gfx942")
     compiled = set(python("-m", "support.compile_ahead", target, "kernels" if every_kernel else "few").split())
-    assert {"_attend", "_attend_prefixes", "_merge", "_tiled_product"} <= compiled
+    assert {"_attend", "_attend_prefixes", "merge", "_tiled_product"} <= compiled
     assert not every_kernel or {"_vector_product", "_skinny_product", "_prepare", "_race"} <= compiled
 
 

@@ -45,7 +45,7 @@ class InterpretedPlatform(HostPlatform):
 CHIPS = {
     "sm80": (163, {"register_operands"}),
     "sm89": (99, {"register_operands", "fp8"}),
-    "sm90": (227, {"register_operands", "fp8", "tile_copies"}),
+    "sm90": (227, {"register_operands", "fp8", "tile_copies", "warp_groups"}),
     "sm100": (227, {"register_operands", "fp8", "tile_copies"}),
     "gfx942": (64, set()),
 }

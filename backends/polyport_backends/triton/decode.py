@@ -7,7 +7,7 @@ A few tokens of a verifying sequence share a tile, and so its loads. Each such r
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -29,8 +29,17 @@ from polyport_backends.triton.heads import (
     of_values,
     store_heads,
 )
-from polyport_backends.triton.launch import await_inputs, ceil_div, let_next_start, power_of_two, weight_of
-from polyport_backends.triton.pieces import Cutting, cut, members, merge, read_piece, store_part
+from polyport_backends.triton.launch import (
+    await_inputs,
+    ceil_div,
+    let_next_start,
+    opaque,
+    power_of_two,
+    settle,
+    weight_of,
+)
+from polyport_backends.triton.merge import merge
+from polyport_backends.triton.pieces import Cutting, cut, members, read_piece, store_part
 from polyport_backends.triton.prefixes import PrefixPlan, SharedPrefixAttention
 from polyport_backends.triton.ragged import find_tile, tile_count
 from polyport_backends.triton.rotary import (
@@ -38,13 +47,11 @@ from polyport_backends.triton.rotary import (
     PREPARATION,
     PrepareHeads,
     RotatingKernel,
-    as_stored,
     head_factors,
     load_pairs,
     rotate,
-    write_cache,
 )
-from polyport_backends.triton.softmax import SCORING_FIELDS, Scoring, absorb, absorb_sinks, empty_state, shape_scores
+from polyport_backends.triton.softmax import SCORING_FIELDS, Scoring, absorb, absorb_sinks, empty_state
 
 
 @dataclass(frozen=True)
@@ -55,8 +62,8 @@ class Tiling:
     """The tokens times the group of query heads, padded to a power of two."""
     warps: int
     stages: int
-    holds_back: bool
-    """The next kernel starts only after the wait. A wide layer's weights would otherwise delay this one's loads."""
+    merged: int
+    """Pieces at a time."""
 
 
 @triton.jit(do_not_specialize=["sequences"], do_not_specialize_on_alignment=["STARTS", "CONTEXTS"])
@@ -88,23 +95,23 @@ def _absorb_tile(
     distance, visible = query_at - key_at[None, :], key_at[None, :] < stop
     if T.tokens > 1:
         visible &= (distance >= 0) & (distance <= S.left)
-    scores = shape_scores(tl.dot(q, tl.trans(widen(k, q.dtype)), input_precision="ieee"), distance, SLOPES, heads, S)
-    return absorb(state[0], state[1], state[2], tl.where(visible, scores, -float("inf")), widen(v, q.dtype))
+    products = tl.dot(q, tl.trans(widen(k, q.dtype)), input_precision="ieee")
+    return absorb(state, products, widen(v, q.dtype), visible, distance, SLOPES, heads, S)
 
 
-@triton.jit(do_not_specialize=["table_width", "runs"], do_not_specialize_on_alignment=["PAGES", "SLOTS"])
+@triton.jit(do_not_specialize=["table_width", "runs"], do_not_specialize_on_alignment=["PAGES"])
 def _attend(
-    Q: tl.tensor, K: tl.tensor, V: tl.tensor, OUT: tl.tensor, KEYS: tl.tensor, VALUES: tl.tensor, SCALES: tl.tensor,
-    Q_GAIN: tl.tensor, K_GAIN: tl.tensor, SLOPES: tl.tensor, SINKS: tl.tensor, PARTS: tl.tensor, LOG_TOTALS: tl.tensor,
-    PAGES: tl.tensor, table_width: tl.tensor, SLOTS: tl.tensor, ANGLES: tl.tensor, PIECES: tl.tensor,
-    RUNS: tl.tensor, runs: tl.tensor, BESIDE: tl.constexpr,
+    Q: tl.tensor, OUT: tl.tensor, KEYS: tl.tensor, VALUES: tl.tensor, SCALES: tl.tensor, Q_GAIN: tl.tensor,
+    SLOPES: tl.tensor, SINKS: tl.tensor, PARTS: tl.tensor, LOG_TOTALS: tl.tensor, ANGLES: tl.tensor, RUNS: tl.tensor,
+    runs: tl.tensor, PAGES: tl.tensor, table_width: tl.tensor, PIECES: tl.tensor, BESIDE: tl.constexpr,
+    UNWRITTEN: tl.constexpr,
     STRIDES: tl.constexpr, H: tl.constexpr, R: tl.constexpr, S: tl.constexpr, T: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With `SLOTS`, the newest token is not yet in the cache: the last piece takes it from `K` and `V`.
+    """If the newest token is `UNWRITTEN`, it is left to the merge, and the cache may be read before the wait.
 
     If it runs `BESIDE` the kernel for shared prefixes, that one has already waited for the inputs.
     """
-    let_next_start(EARLY and not T.holds_back)
+    let_next_start(EARLY)
     piece, kv_head = tl.program_id(0) // H.kv_heads, tl.program_id(0) % H.kv_heads
     run, start, stop, context, count = read_piece(PIECES, piece)
     if count == 0:
@@ -115,52 +122,36 @@ def _attend(
     if RUNS is not None:
         sequence, row = tl.load(RUNS + runs + run).to(tl.int64), tl.load(RUNS + 2 * runs + run).to(tl.int64)
         tokens = tl.load(RUNS + 3 * runs + run)
-    if SLOTS is not None:
+    if UNWRITTEN:
         stop = tl.minimum(stop, context - 1)
-        slot = tl.load(SLOTS + row)
     elif not BESIDE:
         await_inputs(EARLY)
     PAGES += sequence * table_width
     key_at = start + tl.arange(0, T.keys)
+    token, heads, real = members(tokens, kv_head, H, T.queries)
+    factors = head_factors(Q_GAIN, ANGLES, row + token, H, R)
     k, v = _load_pages(KEYS, VALUES, PAGES, key_at, stop, kv_head, H)
-    q_factors, k_factors = head_factors(Q_GAIN, ANGLES, row, H, R), head_factors(K_GAIN, ANGLES, row, H, R)
-    if SLOTS is not None:
+    k, v = opaque(k, EARLY), opaque(v, EARLY)
+    if UNWRITTEN:
         await_inputs(EARLY)
 
-    let_next_start(EARLY and T.holds_back)
-    # All loads come before any use, so that they wait together.
-    token, heads, real = members(tokens, kv_head, H, T.queries)
     query_at = context - 1 if RUNS is None else (context - tokens + token)[:, None]
-    q_pairs = load_pairs(Q + (row + token) * STRIDES.q_row + heads * STRIDES.q_head, real, H, R)
-    if SLOTS is not None:
-        own = kv_head + tl.arange(0, 1)
-        mine = tl.where(is_last, own, -1) >= 0
-        k_pairs = load_pairs(K + row * STRIDES.k_row + own * STRIDES.k_head, mine, H, R)
-        new_v = load_heads(V + row * STRIDES.v_row + own * STRIDES.v_head, mine, H)
-    q = for_keys(rotate(q_pairs, q_factors, H, R), SCALES)
-    peak, total, sums = empty_state(T.queries, H)
-    if SLOTS is not None:
-        new_k = rotate(k_pairs, k_factors, H, R)
-        if SCALES is not None:
-            new_k, new_v = as_stored(new_k, new_v, KEYS, SCALES)
-        write_cache(KEYS, VALUES, slot, own, mine, new_k, new_v, H)
-        products = tl.sum(q.to(tl.float32) * widen(new_k, tl.float32), 1)
-        peak = tl.where(is_last, shape_scores(products, 0, None, heads, S), peak)
-        total += is_last.to(tl.float32)
-        sums += widen(new_v, tl.float32)
-    state = _absorb_tile((peak, total, sums), q, k, v, key_at, stop, query_at, SLOPES, heads, S, T)
-    for first in range(start + T.keys, stop, T.keys):
-        later_at = first + tl.arange(0, T.keys)
-        later_k, later_v = _load_pages(KEYS, VALUES, PAGES, later_at, stop, kv_head, H)
-        state = _absorb_tile(state, q, later_k, later_v, later_at, stop, query_at, SLOPES, heads, S, T)
+    q = rotate(load_pairs(Q + (row + token) * STRIDES.q_row + heads * STRIDES.q_head, real, H, R), factors, H, R)
+    q = opaque(for_keys(q, SCALES), EARLY)
+    state = _absorb_tile(empty_state(T.queries, H), q, k, v, key_at, stop, query_at, SLOPES, heads, S, T)
+    if start + T.keys < stop:  # even an empty loop would first fill its pipeline
+        for first in range(start + T.keys, stop, T.keys):
+            later_at = first + tl.arange(0, T.keys)
+            later_k, later_v = _load_pages(KEYS, VALUES, PAGES, later_at, stop, kv_head, H)
+            state = _absorb_tile(state, q, later_k, later_v, later_at, stop, query_at, SLOPES, heads, S, T)
     peak, total, sums = state
     if SINKS is not None:  # noqa: SIM102 (the outer test is settled when compiling)
         if is_last:
             peak, total, sums = absorb_sinks(peak, total, sums, SINKS, heads)
 
-    total = tl.maximum(total, 1e-30)  # an early token may see no key of this piece
+    total = tl.maximum(total, 1e-30)  # a token may see no key of this piece
     result, place = of_values(sums, total, SCALES), token * H.heads + heads
-    if BESIDE or count > 1:
+    if BESIDE or UNWRITTEN or count > 1:
         store_part(PARTS, LOG_TOTALS, piece * (T.tokens * H.heads) + place, real, (peak, total, result), H)
     else:
         store_heads(OUT + (row * H.heads + place) * H.dim, result, real, H)
@@ -170,11 +161,12 @@ class Plan(NamedTuple):
     tiling: Tiling
     programs: int
     results: Tensors
-    arguments: tuple[Tensor | int | None, ...]
+    slots: Tensor | None
+    angles: Tensor | None
+    runs: tuple[Tensor | None, int]
+    pieces: tuple[Tensor, int, Tensor]
     spans: Tensor
-    runs: Tensor | None
     prefixes: PrefixPlan | None
-    preparation: Any
 
 
 class DecodeAttention(RotatingKernel):
@@ -195,21 +187,25 @@ class DecodeAttention(RotatingKernel):
         heads, platform = self.heads, self.platform
         load = sequences * heads.kv_heads / platform.parallelism
         head_bytes, group = heads.tile_dim * self.ops[-1].dtype.itemsize, power_of_two(self.tokens * heads.group)
-        stored_bytes = heads.tile_dim if self.ops[-1].cache_dtype else head_bytes
+        is_narrow = bool(self.ops[-1].cache_dtype)
+        stored_bytes = heads.tile_dim if is_narrow else head_bytes
         if self.tokens > 1:
             keys, warps, stages, depth = 64, 4, 3, 2
-        elif (shares or (load > 7.5 and self._prepare)) and head_bytes <= 256 and group <= 16:
+        elif (shares or (load > (7.5 if is_narrow else 14) and self._prepare)) and head_bytes <= 256 and group <= 16:
             keys, warps, stages, depth = min(4096 // stored_bytes, 8192 // head_bytes, 64), 1, 3, 4
-        elif shares or load > 4 or not self._prepare:  # beside prompt rows: one variant, which the probe compiled
+        elif shares or not self._prepare:  # beside prompt rows: one variant, which the probe compiled
             keys, warps, stages, depth = 64, 2, 3, 4
-        elif 1 < load <= 2:
+        elif load <= 0.25:
+            keys, warps, stages, depth = (128 if head_bytes <= 128 else 64), (2 if head_bytes <= 256 else 4), 2, 2
+        elif 1.5 < load <= 5:
             keys, warps, stages, depth = 128, 4, 3, 1
         else:
-            keys, warps, stages, depth = (32, 2, 2, 4) if 0.25 < load <= 1 and head_bytes <= 256 else (64, 4, 2, 2)
+            keys, warps, stages, depth = (64, 2, 3, 4) if head_bytes <= 256 or load > 5 else (64, 4, 2, 2)
         while keys > 16 and 6 * keys * head_bytes > platform.local_memory:
             keys //= 2
-        holds_back = (keys, warps, stages) == (64, 4, 2) and heads.heads * heads.dim >= 4096
-        return Tiling(keys, self.tokens, group, warps, stages, holds_back), depth
+        most_merged = 8 if load <= 0.25 or shares or self.tokens > 1 or not self._prepare else 4
+        merged = min(max(2048 * min(group, 4) // (group * heads.tile_dim), 1), most_merged)
+        return Tiling(keys, self.tokens, group, warps, stages, merged), depth
 
     def plan(self, batch: Batch) -> Plan:
         heads, table, contexts = self.heads, batch.page_table, batch.context_lens
@@ -226,27 +222,30 @@ class DecodeAttention(RotatingKernel):
         parts = most + (prefixes.parts if prefixes else 0), self.tokens * heads.heads
         results = tuple(pieces.new_empty(size, dtype=torch.float32) for size in ((*parts, heads.tile_dim), parts))
         slots, angles = batch.slots if self.ops[2] else None, self.angles(batch)
-        pieces.new_zeros(1)  # an ordinary launch, after which the pieces and angles are complete and may be read early
-        fused = (None, None) if prefixes else (slots, angles)
-        arguments = (table, table.stride(0), *fused, pieces, runs, len(contexts), bool(prefixes))
-        return Plan(tiling, most * heads.kv_heads, results, arguments, spans, runs, prefixes, (batch.slots, angles))
+        settle(pieces)
+        paged, programs = (table, table.stride(0), pieces), most * heads.kv_heads
+        return Plan(tiling, programs, results, slots, angles, (runs, len(contexts)), paged, spans, prefixes)
 
     def run(self, plan: Plan, steps: Steps, *tensors: Tensor) -> Tensors:
         norm, attention, q, rotation = self.ops[0] and steps[0], steps[-1], tensors[0], self.rotation
-        out = q.new_empty((q.shape[0], self.heads.heads * self.heads.dim))
+        out, tiling, slots, angles = q.new_empty((len(q), self.heads.heads * self.heads.dim)), plan.tiling, *plan[3:5]
         if plan.prefixes:
             if self._prepare:
-                self._prepare.run(plan.preparation, steps[:3], *tensors)
-            norm, rotation = None, NO_ROTATION
+                self._prepare.run((slots, angles), steps[:3], *tensors)
+            norm, rotation, slots, angles = None, NO_ROTATION, None, None
             self.prefixes.attend(plan.prefixes, attention, plan.results, *tensors)
+        cache, gains = cache_arguments(attention.cache, self.platform), (weight_of(norm, "q"), weight_of(norm, "k"))
+        constants = Strides.of(*tensors), self.heads, rotation, self.scoring, tiling
         _attend[(plan.programs,)](
-            *tensors, out, *cache_arguments(attention.cache, self.platform), weight_of(norm, "q"), weight_of(norm, "k"),
-            self.slopes, attention.tensor("sinks"), *plan.results, *plan.arguments,
-            Strides.of(*tensors), self.heads, rotation, self.scoring, plan.tiling,
-            num_warps=plan.tiling.warps, num_stages=plan.tiling.stages, **self.launch,
+            q, out, *cache, gains[0], self.slopes, attention.tensor("sinks"), *plan.results, angles, *plan.runs,
+            *plan.pieces, bool(plan.prefixes), slots is not None, *constants,
+            num_warps=tiling.warps, num_stages=tiling.stages, **self.launch,
         )  # fmt: skip
-        shared = plan.prefixes.merging if plan.prefixes else None
-        merge(plan.results, out, plan.spans, plan.runs, shared, self.heads, plan.tiling, self.launch)
+        merge[(len(plan.spans) * self.heads.kv_heads,)](
+            *tensors, out, *cache, *gains, *plan.results, slots, angles, *plan.runs, plan.spans,
+            *(plan.prefixes.merging if plan.prefixes else (None,) * 3), *constants,
+            num_warps=min(tiling.queries, 4), num_stages=1, **self.launch,
+        )  # fmt: skip
         return (out,)
 
 

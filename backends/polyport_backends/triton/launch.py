@@ -13,6 +13,11 @@ from torch import Tensor
 from polyport.platform import Platform
 from polyport.registry.kernel import DEVICE_GRAPH, Kernel, Ops
 
+_ONE_TURN = tl.constexpr(
+    "{ .reg .pred again; turn: mov.u32 $0, %nctaid.z; setp.eq.u32 again, $0, 0; bar.warp.sync -1; @again bra turn; }"
+)
+"""A loop that the assembler cannot see through: it turns again only in a grid of no depth."""
+
 
 class TritonKernel(Kernel):
     recorded_by = frozenset({DEVICE_GRAPH})
@@ -31,6 +36,11 @@ def weight_of(step: Any, name: str = "weight") -> Tensor | None:
 def may_overwrite(residual: Tensor | None, x: Tensor) -> TypeGuard[Tensor]:
     """Not if it is the input too, which other programs may still be reading."""
     return residual is not None and residual.data_ptr() != x.data_ptr()
+
+
+def settle(on_device: Tensor) -> None:
+    """An ordinary launch. What a plan has written before it is complete, and may be read early."""
+    on_device.new_zeros(1)
 
 
 def power_of_two(count: int, at_least: int = 1) -> int:
@@ -58,3 +68,18 @@ def prefetch(pointers: tl.tensor, EARLY: tl.constexpr) -> None:
     """Ask for each pointer's line in L2, to keep memory busy during the wait."""
     if EARLY:
         tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1)
+
+
+@triton.jit
+def opaque(x: tl.tensor, EARLY: tl.constexpr) -> tl.tensor:
+    """The same values. The compiler would rearrange each operand that they come from, waiting for each load in turn."""
+    if EARLY:
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, 32 // x.dtype.primitive_bitwidth)
+    return x
+
+
+@triton.jit
+def issue_loads(EARLY: tl.constexpr) -> None:
+    """Make the loads before this wait together. To save registers, the assembler would put each off until its use."""
+    if EARLY:
+        tl.inline_asm_elementwise(_ONE_TURN, "=r", [], tl.int32, False, 1)

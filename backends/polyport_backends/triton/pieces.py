@@ -1,16 +1,10 @@
-"""Cutting contexts into pieces of about equal length, and merging the pieces' attention by their log-sum-exp."""
+"""Cutting contexts into pieces of about equal length, and storing each piece's attention for the merge."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
-
-from polyport.ops import Tensors
-from polyport_backends.triton.heads import Heads, store_heads
-from polyport_backends.triton.launch import await_inputs, let_next_start
-from polyport_backends.triton.softmax import empty_state, reweigh
 
 _FIELDS = tl.constexpr(8)
 
@@ -111,56 +105,3 @@ def members(tokens: tl.tensor, kv_head: tl.tensor, H: tl.constexpr, QUERIES: tl.
     index = tl.arange(0, QUERIES)
     clamped = tl.minimum(index, tokens * H.group - 1)
     return clamped // H.group, kv_head * H.group + clamped % H.group, index < tokens * H.group
-
-
-@triton.jit(do_not_specialize=["runs", "first_shared"])
-def _merge(
-    PARTS: tl.tensor, LOG_TOTALS: tl.tensor, OUT: tl.tensor, SPANS: tl.tensor, RUNS: tl.tensor, runs: tl.tensor,
-    TEAM_SPANS: tl.tensor, PLACES: tl.tensor, first_shared: tl.tensor,
-    H: tl.constexpr, T: tl.constexpr, AT_ONCE: tl.constexpr, EARLY: tl.constexpr,
-) -> None:  # fmt: skip
-    """A run's own parts, and then those of its shared prefix."""
-    let_next_start(EARLY)
-    run, stride = tl.program_id(0) // H.kv_heads, T.tokens * H.heads
-    first, count, row, tokens = tl.load(SPANS + 2 * run), tl.load(SPANS + 2 * run + 1), run, 1
-    if RUNS is not None:
-        row, tokens = tl.load(RUNS + 2 * runs + run), tl.load(RUNS + 3 * runs + run)
-    if PLACES is not None:
-        TEAM_SPANS += 2 * tl.load(PLACES + runs + run)
-        first_shared += tl.load(TEAM_SPANS) + tl.load(PLACES + 2 * runs + run)
-        team_size = tl.load(PLACES + 3 * runs + run)
-        own, count = count, count + tl.where(tl.load(PLACES + run) > 0, tl.load(TEAM_SPANS + 1), 0)
-    elif count <= 1:  # that piece has stored the result
-        if tl.program_id(0) == 0:
-            await_inputs(EARLY)  # so that this kernel ends after the one before
-        return
-    token, heads, real = members(tokens, tl.program_id(0) % H.kv_heads, H, T.queries)
-    place = token * H.heads + heads
-    peak, total, sums = empty_state(T.queries, H)
-    await_inputs(EARLY)
-    for start in range(0, count, AT_ONCE):
-        index = start + tl.arange(0, AT_ONCE)[None, :]
-        parts = first + index
-        if PLACES is not None:
-            parts = tl.where(index < own, parts, first_shared + (index - own) * team_size)
-        at = (parts * stride + place[:, None]).to(tl.int64)
-        scores = tl.load(LOG_TOTALS + at, index < count, -float("inf"))
-        results = tl.load(
-            PARTS + at[:, :, None] * H.tile_dim + tl.arange(0, H.tile_dim), (index < count)[:, :, None], 0.0
-        )
-        peak, total, sums, weights = reweigh(peak, total, sums, scores)
-        sums += tl.sum(weights[:, :, None] * results, 1)
-    store_heads(OUT + (row.to(tl.int64) * H.heads + place) * H.dim, sums / tl.maximum(total, 1e-30)[:, None], real, H)
-
-
-def merge(
-    results: Tensors, out: Tensor, spans: Tensor, runs: Tensor | None, shared: tuple[Any, ...] | None,
-    heads: Heads, tiling: Any, launch: dict[str, Any],
-) -> None:  # fmt: skip
-    """A kernel of its own is quicker than leaving it to the last piece, whose fence waits for all loads in flight."""
-    warps = 4 if tiling.warps > 1 else 2
-    at_once = max(1024 * warps * min(tiling.tokens, 2) // (tiling.queries * heads.tile_dim), 1)
-    _merge[(len(spans) * heads.kv_heads,)](
-        *results, out, spans, runs, len(spans), *(shared or (None,) * 3), heads, tiling, at_once,
-        num_warps=warps, num_stages=1, **launch,
-    )  # fmt: skip

@@ -1,6 +1,7 @@
 """Flash attention for any ragged batch, over pages or over dense keys."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -24,7 +25,7 @@ from polyport_backends.triton.heads import (
     of_values,
     store_heads,
 )
-from polyport_backends.triton.launch import TritonKernel, await_inputs, let_next_start
+from polyport_backends.triton.launch import TritonKernel, await_inputs, let_next_start, settle
 from polyport_backends.triton.ragged import find_tile, tile_count
 from polyport_backends.triton.softmax import (
     SCORING_FIELDS,
@@ -32,8 +33,10 @@ from polyport_backends.triton.softmax import (
     absorb,
     absorb_sinks,
     empty_state,
-    shape_scores,
 )
+
+_FEW_TILES = tl.constexpr(3)
+"""Masking so many costs less than starting another sweep."""
 
 
 @dataclass(frozen=True)
@@ -43,10 +46,19 @@ class Tiling:
     keys: int
     warps: int
     stages: int
+    registers: int | None = None
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": self.warps, "num_stages": self.stages} | (
+            {"maxnreg": self.registers} if self.registers else {}
+        )
 
 
 def flash_tiling(op: AttentionOp, platform: Platform) -> Tiling:
-    heads = Heads.of(op)
+    heads, is_narrow = Heads.of(op), op.dtype.itemsize == 2 and not getattr(op, "cache_dtype", None)
+    if "warp_groups" in platform.features and heads.page_size and heads.tile_dim == 128 and is_narrow:
+        return Tiling(128, 64, 8, 3, 128)  # two fit a processor, so one's softmax runs beside the other's products
     for tiling in (Tiling(128, 64, 8, 5), Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 3), Tiling(64, 32, 4, 3)):
         # Where the page table is read first, two stages make one buffer.
         buffers = (tiling.stages + 1) // 2 if heads.page_size else tiling.stages
@@ -63,7 +75,6 @@ def sweep(
     STRIDES: tl.constexpr, H: tl.constexpr, S: tl.constexpr, T: tl.constexpr, EDGE: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Keys `start` up to `stop`. Away from an edge, every query sees every one of them."""
-    peak, total, sums = state
     for first in range(start, stop, T.keys):
         key_at = tl.multiple_of(first, tl.constexpr(T.keys)) + tl.arange(0, T.keys)
         valid = key_at < context if EDGE else None
@@ -75,13 +86,10 @@ def sweep(
             k_at, v_at = key_at.to(tl.int64) * STRIDES.k_row, key_at.to(tl.int64) * STRIDES.v_row
         products = tl.dot(q, tl.trans(widen(load_heads(K + k_at, valid, H), q.dtype)), input_precision="ieee")
         distance = query_at[:, None] - key_at[None, :]
-        scores = shape_scores(products, distance, SLOPES, heads, S)
-        if EDGE:
-            scores = tl.where(
-                (key_at[None, :] < context) & (distance <= S.left) & (distance >= -S.right), scores, -float("inf")
-            )
-        peak, total, sums = absorb(peak, total, sums, scores, widen(load_heads(V + v_at, valid, H), q.dtype))
-    return peak, total, sums
+        visible = (key_at[None, :] < context) & (distance <= S.left) & (distance >= -S.right) if EDGE else None
+        v = widen(load_heads(V + v_at, valid, H), q.dtype)
+        state = absorb(state, products, v, visible, distance, SLOPES, heads, S)
+    return state
 
 
 @triton.jit(
@@ -97,10 +105,11 @@ def _attend(
     let_next_start(EARLY)
     kv_head = tl.program_id(0) % H.kv_heads
     tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // H.kv_heads  # late queries have the most keys: start there
-    await_inputs(EARLY)
     sequence, first_row, rows, first_pair = find_tile(STARTS, sequences, tile, T.queries, H.group)
     context = tl.load(CONTEXTS + sequence)
     if (first_pair >= rows * H.group) | (context == 0):
+        if tl.program_id(0) == 0:
+            await_inputs(EARLY)  # so that this kernel ends after the one before
         return
     if PAGES is not None:
         PAGES += sequence.to(tl.int64) * table_width
@@ -114,11 +123,13 @@ def _attend(
     pairs = first_pair + tl.arange(0, T.queries)
     tokens, heads = pairs // H.group, kv_head * H.group + pairs % H.group
     own_rows = (first_row + tokens).to(tl.int64)
+    await_inputs(EARLY)
     q = for_keys(load_heads(Q + own_rows * STRIDES.q_row + heads * STRIDES.q_head, tokens < rows, H), SCALES)
     query_at = context - rows + tokens
     earliest = context - rows + first_pair // H.group
     latest = tl.minimum(context - rows + (first_pair + T.queries - 1) // H.group, context - 1)
     inner_stop = tl.minimum(earliest + S.right + 1, context) // T.keys * T.keys
+    inner_stop = tl.where(inner_stop > _FEW_TILES * T.keys, inner_stop, 0)
     inner_start = tl.minimum(tl.cdiv(tl.maximum(latest - S.left, 0), T.keys) * T.keys, inner_stop)
 
     state = empty_state(T.queries, H)
@@ -145,6 +156,10 @@ class _FlashAttention(TritonKernel):
         self.heads, self.scoring, self.slopes = Heads.of(op), Scoring.of(op), op.slopes(platform.device)
         self.tiling = flash_tiling(op, platform)
 
+    def plan(self, batch: Batch) -> Any:
+        settle(batch.context_lens)
+        return batch
+
     def _launch(
         self,
         batch: Batch,
@@ -161,7 +176,7 @@ class _FlashAttention(TritonKernel):
             q, *pools, out, batch.query_starts, batch.context_lens, pages, key_ends, self.slopes,
             steps[0].tensor("sinks"), batch.sequences, batch.page_table.stride(0),
             Strides.of(*tensors), heads, self.scoring, tiling,
-            num_warps=tiling.warps, num_stages=tiling.stages, **self.launch,
+            **tiling.options, **self.launch,
         )  # fmt: skip
         return (out,)
 
@@ -178,7 +193,8 @@ class DenseAttention(_FlashAttention):
     claims = (Claim(Attention, *SCORING_FIELDS),)
 
     def plan(self, batch: Batch) -> tuple[Batch, Tensor]:
-        return batch, batch.context_lens.cumsum(0)
+        key_ends = batch.context_lens.cumsum(0)
+        return super().plan(batch), key_ends
 
     def run(self, plan: tuple[Batch, Tensor], steps: Steps, *tensors: Tensor) -> Tensors:
         return self._launch(plan[0], steps, tensors, (*tensors[1:], None), None, plan[1])

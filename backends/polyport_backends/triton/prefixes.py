@@ -112,5 +112,5 @@ class SharedPrefixAttention(TritonKernel):
         _attend_prefixes[(self.spare * self.heads.kv_heads,)](
             tensors[0], *cache_arguments(step.cache, self.platform), self.slopes, *results, *plan.attending,
             Strides.of(*tensors), self.heads, self.scoring, self.tiling,
-            num_warps=self.tiling.warps, num_stages=self.tiling.stages, **self.launch,
+            **self.tiling.options, **self.launch,
         )  # fmt: skip

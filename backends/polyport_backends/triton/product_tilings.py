@@ -27,12 +27,16 @@ class Tiling:
     """Rows of inputs, where a tile does not have them all."""
     overlaps: bool = False
     """The next tile's loads run during a tile's stores."""
+    is_copied: bool = False
+    """The copy engine fetches the first tile, which then takes fewer registers."""
 
 
 def vector_tiling(linear: Linear, platform: Platform) -> Tiling:
     depth = linear.in_features
     tile_depth = min(max(depth & -depth, 512), power_of_two(depth), 4096 if linear.quantization else 2048)
     stays_in_cache = tile_depth < depth and depth * linear.out_features <= 2**23
+    if depth <= 4096 and linear.out_features <= min(8 * platform.parallelism, depth) and not linear.quantization:
+        return Tiling(4, power_of_two(depth))  # few programs, so all of the weight can come before the inputs
     # Many small programs would keep the next kernel from starting early.
     is_crowded = depth <= min(tile_depth, 2048) and linear.out_features >= 20 * platform.parallelism
     return Tiling(8 if is_crowded or tile_depth < 1024 else 4, tile_depth, 32 if stays_in_cache else 0)
@@ -45,7 +49,8 @@ def few_rows_tiling(linear: Linear, platform: Platform) -> Tiling:
         return Tiling(8, 128)
     if tiles < 0.9:
         return Tiling(8, min(depth, 4096), warps=min(depth // 32, 8))
-    return Tiling(16, depth) if depth <= 1024 else Tiling(16, 2048, warps=8)
+    is_copied = "tile_copies" in platform.features and linear.in_features % 8 == 0
+    return Tiling(16, depth) if depth <= 1024 else Tiling(16, 2048, warps=8, is_copied=is_copied)
 
 
 def skinny_tiling(linear: Linear, rows: int, platform: Platform) -> Tiling:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 import triton
@@ -75,16 +76,18 @@ def _load_partners(starts: tl.tensor, valid: tl.tensor, H: tl.constexpr, R: tl.c
 
 
 @triton.jit
-def head_factors(GAIN: tl.tensor, ANGLES: tl.tensor, row: tl.tensor, H: tl.constexpr, R: tl.constexpr) -> tl.tuple:
-    """What multiplies a channel and its partner: the norm's gain times cos and sin."""
-    channels = tl.arange(0, H.tile_dim)[None, :]
-    own = tl.full((1, H.tile_dim), 1.0, tl.float32)
+def head_factors(GAIN: tl.tensor, ANGLES: tl.tensor, rows: tl.tensor, H: tl.constexpr, R: tl.constexpr) -> tl.tuple:
+    """What multiplies a channel and its partner: the norm's gain times cos and sin.
+
+    With one of `rows` for each head, no thread needs what another has loaded.
+    """
+    at = rows[:, None] * 2 * H.tile_dim + tl.arange(0, H.tile_dim)[None, :]
+    own = tl.full(at.shape, 1.0, tl.float32)
     partner = own
     if ANGLES is not None:
-        own = tl.load(ANGLES + row * 2 * H.tile_dim + channels)
-        partner = tl.load(ANGLES + row * 2 * H.tile_dim + H.tile_dim + channels)
+        own, partner = tl.load(ANGLES + at), tl.load(ANGLES + at + H.tile_dim)
     if GAIN is not None:
-        gains, always = GAIN + tl.arange(0, 1), tl.arange(0, 1) == 0
+        gains, always = GAIN + 0 * rows, rows >= 0
         own *= load_heads(gains, None, H).to(tl.float32) + R.offset
         if ANGLES is not None:
             ahead, behind = _load_partners(gains, always, H, R)
@@ -123,7 +126,7 @@ def _rotate_in_place(
 def _prepare(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, STRIDES: tl.constexpr, Q_GAIN: tl.tensor, K_GAIN: tl.tensor,
     ANGLES: tl.tensor, SLOTS: tl.tensor, KEYS: tl.tensor, VALUES: tl.tensor, SCALES: tl.tensor,
-    layer_slots: tl.tensor, H: tl.constexpr, R: tl.constexpr, TILE: tl.constexpr, EARLY: tl.constexpr,
+    layer_slots: tl.tensor, H: tl.constexpr, R: tl.constexpr, TILES: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """One row of one layer."""
     let_next_start(EARLY)
@@ -133,18 +136,19 @@ def _prepare(
         K + layer * H.kv_heads * STRIDES.k_head,
         V + layer * H.kv_heads * STRIDES.v_head,
     )
+    rows = row + tl.arange(0, 1)
     await_inputs(EARLY)
-    q_factors, k_factors = head_factors(Q_GAIN, ANGLES, row, H, R), head_factors(K_GAIN, ANGLES, row, H, R)
-    for first in tl.static_range(0, tl.constexpr(0 if R.only == "k" else H.heads), TILE):
-        heads = first + tl.arange(0, TILE)
+    q_factors, k_factors = head_factors(Q_GAIN, ANGLES, rows, H, R), head_factors(K_GAIN, ANGLES, rows, H, R)
+    for first in tl.static_range(0, tl.constexpr(0 if R.only == "k" else H.heads), tl.constexpr(TILES[0])):
+        heads = first + tl.arange(0, TILES[0])
         _rotate_in_place(Q + row * STRIDES.q_row + heads * STRIDES.q_head, heads < H.heads, q_factors, H, R)
-    for first in tl.static_range(0, tl.constexpr(0 if R.only == "q" else H.kv_heads), TILE):
-        heads = first + tl.arange(0, TILE)
+    for first in tl.static_range(0, tl.constexpr(0 if R.only == "q" else H.kv_heads), tl.constexpr(TILES[1])):
+        heads = first + tl.arange(0, TILES[1])
         valid = heads < H.kv_heads
+        if KEYS is not None:
+            v, slot = load_heads(V + row * STRIDES.v_row + heads * STRIDES.v_head, valid, H), tl.load(SLOTS + row)
         k = _rotate_in_place(K + row * STRIDES.k_row + heads * STRIDES.k_head, valid, k_factors, H, R)
         if KEYS is not None:
-            v = load_heads(V + row * STRIDES.v_row + heads * STRIDES.v_head, valid, H)
-            slot = tl.load(SLOTS + row)
             if SCALES is not None:
                 k, v = as_stored(k, v, KEYS, SCALES + 2 * layer)
             write_cache(KEYS, VALUES, tl.where(slot < 0, slot, slot + layer * layer_slots), heads, valid, k, v, H)
@@ -233,16 +237,22 @@ class RotatingKernel(TritonKernel):
 class PrepareHeads(RotatingKernel):
     claims = (*PREPARATION[:2], Claim(CacheWrite, *CACHE_FIELDS, "layers", optional=True))
 
+    @cached_property
+    def _tiles(self) -> tuple[int, ...]:
+        """Of query heads, and of KV heads. Each tile waits for memory anew."""
+        most = max(4096 // self.heads.tile_dim, 1)
+        return tuple(min(power_of_two(count), most) for count in (self.heads.heads, self.heads.kv_heads))
+
     def plan(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         return batch.slots, self.angles(batch)
 
-    def run(self, plan: tuple[Tensor, Tensor | None], steps: Steps, *tensors: Tensor) -> Tensors:
+    def run(self, plan: tuple[Tensor | None, Tensor | None], steps: Steps, *tensors: Tensor) -> Tensors:
         (slots, angles), (norm, _, write), (q, k, v) = plan, steps, tensors
         pools = cache_arguments(write.cache, self.platform) if write else (None,) * 3
         layers = write.op.layers if write else 1
         layer_slots = write.cache.keys.shape[0] // layers * write.op.page_size if write else 0
         _prepare[(q.shape[0], layers)](
             q, k, v, Strides.of(q, k, v), weight_of(norm, "q"), weight_of(norm, "k"), angles, slots, *pools,
-            layer_slots, self.heads, self.rotation, power_of_two(min(self.heads.heads, 8)), **self.launch,
+            layer_slots, self.heads, self.rotation, self._tiles, **self.launch,
         )  # fmt: skip
         return tensors

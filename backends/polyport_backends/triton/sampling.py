@@ -12,6 +12,7 @@ from polyport_backends.triton.launch import TritonKernel, await_inputs, ceil_div
 
 _MIX_FIRST, _MIX_SECOND = tl.constexpr(sampling.MIX_FIRST), tl.constexpr(sampling.MIX_SECOND)
 _INFINITY = tl.constexpr(float("inf"))
+_LOG_2 = tl.constexpr(0.6931471805599453)
 _LIST = 8192
 _MOST_ROUNDS = tl.constexpr(64)
 """Bisection closes in a few rounds. This only bounds it on NaN."""
@@ -135,10 +136,20 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _gumbel_noise(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+def _log(x: tl.tensor, EARLY: tl.constexpr) -> tl.tensor:
+    """NVIDIA's one instruction is off by 2^-22, and the library's forty would take longer than reading the logits."""
+    if EARLY:
+        y = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1) * _LOG_2
+    else:
+        y = tl.log(x)
+    return y
+
+
+@triton.jit
+def _gumbel_noise(key: tl.tensor, tokens: tl.tensor, EARLY: tl.constexpr) -> tl.tensor:
     bits = _mix(_mix(tokens.to(tl.uint32) ^ key.to(tl.uint32)) ^ (key >> 32).to(tl.uint32))
     u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.3283064365386963e-10, 0.9999998807907104)
-    return -tl.log(tl.where(u < 0.02, u * (1 + u * (0.5 + u * (1 / 3 + u / 4))), -tl.log(1 - u)))
+    return -_log(tl.where(u < 0.02, u * (1 + u * (0.5 + u * (1 / 3 + u / 4))), -_log(1 - u, EARLY)), EARLY)
 
 
 @triton.jit
@@ -156,7 +167,7 @@ def _race(
     x = tl.load(LOGITS + row.to(tl.int64) * VOCABULARY + tokens, tokens < VOCABULARY, -_INFINITY)
     scores = tl.where(x >= tl.load(FLOORS + row), x, -_INFINITY)
     if temperature > 0:
-        scores += temperature * _gumbel_noise(key, tokens)
+        scores += temperature * _gumbel_noise(key, tokens, EARLY)
     best = tl.max(scores)
     tl.store(SCORES + tl.program_id(0), best)
     tl.store(LEADERS + tl.program_id(0), tl.min(tl.where(scores == best, tokens, VOCABULARY - 1)))

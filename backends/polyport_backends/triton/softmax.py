@@ -50,16 +50,24 @@ def empty_state(QUERIES: tl.constexpr, H: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def reweigh(peak: tl.tensor, total: tl.tensor, sums: tl.tensor, scores: tl.tensor) -> tl.tuple:
-    """Take in more scores. The caller adds their values to `sums`, by the weights returned."""
-    new_peak = tl.maximum(peak, tl.max(scores, 1))
-    weights, kept = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+def reweigh(peak: tl.tensor, total: tl.tensor, sums: tl.tensor, scores: tl.tensor, GAIN: tl.constexpr = 1) -> tl.tuple:
+    """Take in more scores, times a positive gain. The caller adds their values to `sums`, by the weights returned."""
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * GAIN)
+    weights, kept = tl.exp2(scores * GAIN - new_peak[:, None]), tl.exp2(peak - new_peak)
     return new_peak, total * kept + tl.sum(weights, 1), sums * kept[:, None], weights
 
 
 @triton.jit
-def absorb(peak: tl.tensor, total: tl.tensor, sums: tl.tensor, scores: tl.tensor, v: tl.tensor) -> tl.tuple:
-    peak, total, sums, weights = reweigh(peak, total, sums, scores)
+def absorb(
+    state: tl.tuple, products: tl.tensor, v: tl.tensor, visible: tl.tensor, distance: tl.tensor, SLOPES: tl.tensor,
+    heads: tl.tensor, S: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """`visible` may be None. A plain scale is applied along with the subtraction of the peak, where it is free."""
+    is_plain: tl.constexpr = S.softcap is None and SLOPES is None and S.scale > 0
+    scores = products if is_plain else shape_scores(products, distance, SLOPES, heads, S)
+    if visible is not None:
+        scores = tl.where(visible, scores, -float("inf"))
+    peak, total, sums, weights = reweigh(state[0], state[1], state[2], scores, S.scale * LOG2_E if is_plain else 1)
     return peak, total, tl.dot(weights.to(v.dtype), v, sums, input_precision="ieee")
 
 
