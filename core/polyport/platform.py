@@ -1,5 +1,6 @@
 """A platform says where tensors live. It is the only object that knows the device."""
 
+import math
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from typing import ClassVar, Protocol
@@ -78,6 +79,8 @@ class Platform(ABC):
     """Ascending row counts. A decode step is padded to the next one, and replayed from its recording."""
     prompt_replay_sizes: tuple[int, ...] = ()
     """The same for a step of a few short prompts."""
+    launch_flops: float = math.inf
+    """A kernel with this much arithmetic outlasts its launch from Python. A long prompt of such is not replayed."""
     mixed_replay_sizes: tuple[int, ...] = ()
     """The same for a step of decodes and prompts together, which is recorded when it first comes."""
     least_shared_saving: int = 8192

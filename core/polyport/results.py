@@ -7,7 +7,7 @@ from typing import Literal
 FinishReason = Literal["stop", "length", "abort", "error"]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)  # a frozen one takes three times as long to make
 class Logprob:
     """Taken before temperature and penalties."""
 
@@ -18,7 +18,7 @@ class Logprob:
     """None if the model has no tokenizer."""
 
     def __reduce__(self) -> tuple[type, tuple[float, int, str | None]]:
-        return Logprob, (self.logprob, self.rank, self.decoded_token)  # faster than a frozen dataclass's own
+        return Logprob, (self.logprob, self.rank, self.decoded_token)  # faster than the default
 
 
 TokenLogprobs = dict[int, Logprob]
@@ -69,4 +69,4 @@ class RequestOutput:
                 if next(iter(position.values())).decoded_token is not None:
                     break
                 for token, entry in position.items():
-                    object.__setattr__(entry, "decoded_token", spell(token))
+                    entry.decoded_token = spell(token)

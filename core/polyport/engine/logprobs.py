@@ -40,8 +40,12 @@ class PendingLogprobs:
         self._table, self._rivals = to_host(table), rivals
 
     def read(self) -> list[TokenLogprobs]:
-        values = self._table.shape[1] // 2
+        table = self._table.numpy()[: len(self._rivals)]
+        width = table.shape[1] // 2
+        ids, values, ahead = table[:, :width].astype(int), table[:, width:-1], table[:, -1].astype(int)
         return [
-            {int(row[at]): Logprob(row[values + at], at or int(row[-1]) + 1) for at in range(rivals + 1)}
-            for row, rivals in zip(self._table.tolist(), self._rivals, strict=False)
+            dict(zip(own_ids, map(Logprob, own_values, (beaten + 1, *range(1, rivals + 1))), strict=False))
+            for own_ids, own_values, beaten, rivals in zip(
+                ids.tolist(), values.tolist(), ahead.tolist(), self._rivals, strict=True
+            )
         ]

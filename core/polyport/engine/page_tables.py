@@ -24,9 +24,13 @@ class PageTables:
         self._order = b""
         """That table's seats, as bytes, which compare fastest."""
         self._table = both[:0]
+        self._changes: list[np.ndarray] = []
+        """Places in the whole tensor, and their pages, in turn."""
+        self._admitted: set[int] = set()
 
     def update(self, schedule: Schedule[Answer]) -> None:
-        changes, width = list[np.ndarray](), self._width
+        """On the host. The device follows in `of`."""
+        self._changes, self._admitted, width = [], {answer.seat for answer in schedule.admitted}, self._width
         if schedule.grown:
             places, pages = list[int](), list[int]()
             for answer, index in schedule.grown:
@@ -34,21 +38,38 @@ class PageTables:
                 self.host[seat, index], self._counts[seat] = page, index + 1
                 places += seat * width + index, self._rows.get(seat, seat) * width + index
                 pages += page, page
-            changes += np.array(places, np.int64), np.array(pages, np.int32)
+            self._changes += np.array(places, np.int64), np.array(pages, np.int32)
         for answer in schedule.admitted:
             seat, count, self._order = answer.seat, len(answer.pages), b""
             self.host[seat, :count], self._counts[seat] = answer.pages, count
-            changes += np.arange(seat * width, seat * width + count, dtype=np.int64), self.host[seat, :count]
-        if changes:
-            sent = self._platform.upload(np.concatenate([each.view(np.int32) for each in changes[::2]] + changes[1::2]))
-            count = len(sent) // 3
-            self._entries.index_copy_(0, sent[: 2 * count].view(torch.int64), sent[2 * count :])
+            self._fill(seat, seat)
 
     def of(self, seats: np.ndarray, device_seats: Tensor) -> Tensor:
         """It never moves, so a recording can read it."""
-        if (order := seats.tobytes()) != self._order:
-            self._order, self._table, used = b"", self._by_sequence[: len(seats)], int(self._counts[seats].max())
+        if (order := seats.tobytes()) == self._order:
+            self._send()
+            return self._table
+        self._order, self._table = b"", self._by_sequence[: len(seats)]
+        self._rows = {seat: row for row, seat in enumerate(seats.tolist(), len(self.host))}
+        # Only new prompts and padding: the device is probably idle, and each call delays their first tokens.
+        if self._admitted and self._rows.keys() - self._admitted <= {len(self.host) - 1}:
+            for seat in self._admitted:
+                self._fill(self._rows[seat], seat)
+            self._send()
+        else:
+            self._send()
+            used = int(self._counts[seats].max())
             torch.index_select(self._by_seat[:, :used], 0, device_seats, out=self._table[:, :used])
-            self._rows = {seat: row for row, seat in enumerate(seats.tolist(), len(self.host))}
-            self._order = order
+        self._order = order
         return self._table
+
+    def _fill(self, row: int, seat: int) -> None:
+        first, count = row * self._width, self._counts[seat]
+        self._changes += np.arange(first, first + count, dtype=np.int64), self.host[seat, :count]
+
+    def _send(self) -> None:
+        changes, self._changes, self._admitted = self._changes, [], set()
+        if changes:
+            sent = self._platform.upload(np.concatenate([each.view(np.int32) for each in changes[::2]] + changes[1::2]))
+            places, pages = sent.split_with_sizes((len(sent) // 3 * 2, len(sent) // 3))
+            self._entries.index_copy_(0, places.view(torch.int64), pages)

@@ -15,6 +15,7 @@ from polyport.engine.schedule import Schedule
 from polyport.engine.shapes import MIXED, StepShape, basic_shapes
 from polyport.layers.chain import Chain
 from polyport.layers.model import Model
+from polyport.ops import Linear
 from polyport.platform import Platform
 from polyport.progress import progress_bar
 from polyport.recording import Recorder, Recording
@@ -56,7 +57,15 @@ class Replays(Generic[_T]):
             recorded = sum(kernel.is_recorded_by(self.recorder.mechanism) for kernel in working)
             return recorded == len(working) if kind & RowKind.PROMPT else 2 * recorded > len(working)
 
+        @cache
+        def hides_launches(rows: int) -> bool:
+            working = kernels(RowKind.CONTINUED, rows, False)
+            products = (op for each in working for op in each.ops if isinstance(op, Linear) and not op.float32_output)
+            flops = 2 * rows * sum(op.in_features * op.out_features for op in products)
+            return flops > platform.launch_flops * len(working)
+
         shapes = [shape for shape in basic_shapes(platform, capacity) if shape.kind in kinds]
+        shapes = [shape for shape in shapes if not (shape.is_long and hides_launches(shape.rows))]
         self._takes_adapters = bool(capacity.adapters) and is_model
         most_adapted = capacity.replayed_adapter_rows * self._takes_adapters
         shapes += [shape._replace(adapted=True) for shape in shapes if shape.rows <= most_adapted]

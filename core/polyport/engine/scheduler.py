@@ -34,6 +34,8 @@ class Scheduler(Generic[S]):
         self._leaving: dict[S, None] = {}
         self._latest_hits: dict[bytes, S] = {}
         """By the key of a first page: the latest running sequence that found it in the cache."""
+        self._unpublished: S | None = None
+        """The last prompt scheduled. Its digests wait until someone may look for them, so its step starts sooner."""
         self._epoch = self.preemptions = 0
 
     @property
@@ -100,6 +102,7 @@ class Scheduler(Generic[S]):
         Only the loading of adapters depends on time. So a rank that follows another waits for them, and is told after
         how many `admissions` its leader had to stop for one.
         """
+        self._catch_up()
         schedule = Schedule[S]()
         budget = self._add_running(schedule)
         if self._capacity.drafts or self.states:
@@ -195,8 +198,10 @@ class Scheduler(Generic[S]):
         schedule.chunks.append(Chunk(sequence, start, sequence.computed, sequence.decoding))
         if self.states:
             self.states.advance(sequence.trail, start, sequence.computed, decoding=False)
-        # Already now, so that prompts which arrive together compute their common prefix once.
-        self._publish(sequence)
+        self._catch_up()
+        self._unpublished = sequence
+        if self.states or self._waiting:  # prompts that arrive together compute their common prefix once
+            self._catch_up()
         return sequence.computed - start
 
     def _has_adapter(self, schedule: Schedule[S], sequence: S) -> bool:
@@ -275,6 +280,7 @@ class Scheduler(Generic[S]):
         return True
 
     def _vacate(self, sequence: S) -> None:
+        self._catch_up()
         del self._running[sequence]
         if sequence.page_keys and self._latest_hits.get(sequence.page_keys[0]) is sequence:
             del self._latest_hits[sequence.page_keys[0]]
@@ -286,6 +292,11 @@ class Scheduler(Generic[S]):
             self._adapters.hold(sequence.adapter, -1)
         sequence.drafts = []
         sequence.pages, sequence.seat, sequence.computed, sequence.decoding = [], -1, 0, False
+
+    def _catch_up(self) -> None:
+        if self._unpublished:
+            self._publish(self._unpublished)
+            self._unpublished = None
 
     def _publish(self, sequence: S) -> None:
         if self._prefix_caching:

@@ -32,10 +32,13 @@ class StepShape(NamedTuple):
         return self.decodes + self.prompts
 
     @property
+    def is_long(self) -> bool:
+        return self.rows - self.decodes > _MOST_PROMPT_ROWS_AT_START
+
+    @property
     def is_rare(self) -> bool:
         """There are too many such shapes to record at start."""
-        is_long = self.rows - self.decodes > _MOST_PROMPT_ROWS_AT_START
-        return self.shared or self.kind == MIXED or self.prompts > FEW_PROMPTS or is_long
+        return self.shared or self.kind == MIXED or self.prompts > FEW_PROMPTS or self.is_long
 
     @property
     def basic(self) -> "StepShape":
