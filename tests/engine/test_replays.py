@@ -9,14 +9,14 @@ from polyport import LLM
 from polyport.engine import choosing, replays, runner
 from polyport.engine.logprobs import PendingLogprobs, tabulate
 from polyport.engine.shapes import FEW_PROMPTS, MIXED
-from support.graphs import graph_device
+from support.graphs import GraphPlatform, graph_device
 from support.replay_checks import (
     assert_adapters_match_in_waves,
     assert_adjustments_match,
     generate_in_waves,
     shapes_with_prompts,
 )
-from support.tiny_models import as_prompts, assert_logprobs_match
+from support.tiny_models import as_prompts, assert_logprobs_match, random_tokens
 from support.tiny_vision import IMAGE_ID, noise, vision_checkpoint, with_images
 from support.vendor_checks import NGRAM, TOLERANCES, assert_results_match, greedy, open_model
 
@@ -60,6 +60,21 @@ def test_recordings_have_a_limit(checkpoints, monkeypatch):
     with graph_device() as platform:
         results, shapes = generate_in_waves(checkpoints, "llama-128", platform)
     assert len({shape for shape in shapes if shape and shape.is_rare}) == 2
+    assert_results_match(checkpoints, "llama-128", results)
+
+
+@pytest.mark.parametrize(("launch_flops", "replayed"), [(1e12, [16, 64]), (1, [16, None])])
+def test_a_long_prompt_is_replayed_only_if_its_launches_would_show(checkpoints, monkeypatch, launch_flops, replayed):
+    monkeypatch.setattr("polyport.engine.shapes._MOST_PROMPT_ROWS_AT_START", 16)
+    monkeypatch.setattr(GraphPlatform, "launch_flops", launch_flops)
+    checkpoints.folder("llama-128")
+    with (
+        graph_device() as platform,
+        open_model(checkpoints, "llama-128", platform, "float16") as llm,
+        shapes_with_prompts() as shapes,
+    ):
+        results = [llm.generate(as_prompts(random_tokens(length, length)), greedy(2))[0] for length in (9, 50)]
+    assert [shape and shape.rows for shape in shapes] == replayed
     assert_results_match(checkpoints, "llama-128", results)
 
 

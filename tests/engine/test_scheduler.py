@@ -181,10 +181,24 @@ def test_borrowed_keys_are_the_sequences_own(differs_at, was_preempted, draft_he
             scheduler._key(sequence, 0), scheduler._key(sequence, 1)
         for each in [Sequence([1] * 100, 200, reusable=200) for _ in range(2 * with_kin)] + [sequence]:
             scheduler.add(each)
-        scheduler.schedule()
+        scheduler.schedule(), scheduler.schedule()
         return sequence.page_keys
 
     assert keys(with_kin=True) == keys(with_kin=False)
+
+
+@pytest.mark.parametrize("is_aborted", [False, True])
+def test_a_lone_prompts_pages_are_digested_after_its_launch_and_before_the_next_lookup(is_aborted):
+    scheduler = Scheduler(Capacity(200, 4, 512, 200, page_size=4), prefix_caching=True)
+    first, second = (Sequence([1] * 100, 200, reusable=200) for _ in range(2))
+    scheduler.add(first)
+    scheduler.schedule()
+    assert len(first.page_keys) == 1
+    if is_aborted:
+        scheduler.remove(first)
+    scheduler.add(second)
+    scheduler.schedule()
+    assert second.cached_tokens == 96
 
 
 def test_the_audit_notices_a_leak_and_a_double_booking():

@@ -9,7 +9,7 @@ from torch import Tensor
 from polyport.batch import Batch, RowKind
 from polyport.ops import DeltaRule, Tensors, recurrent
 from polyport.registry.kernel import Claim, Limits, Steps
-from polyport_backends.triton.launch import TritonKernel, await_inputs, ceil_div, let_next_start, power_of_two
+from polyport_backends.triton.launch import TritonKernel, await_inputs, ceil_div, let_next_start, opaque, power_of_two
 
 L2_EPS = tl.constexpr(recurrent.L2_EPS)
 DELTA_RULE = Claim(DeltaRule, "state_layout", "state_dtype")
@@ -58,11 +58,11 @@ def _recur(
     await_inputs(EARLY)
     for row in range(first, stop):
         target, ROW = tl.load(TARGETS + row), QKV + row * QKV_ROW
-        q = tl.load(ROW + q_at, is_key, 0.0).to(tl.float32)
-        k = tl.load(ROW + OP.key_heads * OP.key_dim + q_at, is_key, 0.0).to(tl.float32)
-        v = tl.load(ROW + 2 * OP.key_heads * OP.key_dim + columns, is_value, 0.0).to(tl.float32)
-        beta = tl.sigmoid(tl.load(BA + row * BA_ROW + head).to(tl.float32))
-        decay = tl.exp(log_decay(tl.load(BA + row * BA_ROW + OP.value_heads + head), rate, bias))
+        q, k = tl.load(ROW + q_at, is_key, 0.0), tl.load(ROW + OP.key_heads * OP.key_dim + q_at, is_key, 0.0)
+        v = tl.load(ROW + 2 * OP.key_heads * OP.key_dim + columns, is_value, 0.0)
+        b, a = tl.load(BA + row * BA_ROW + head), tl.load(BA + row * BA_ROW + OP.value_heads + head)
+        q, k, v = opaque(q, EARLY).to(tl.float32), opaque(k, EARLY).to(tl.float32), opaque(v, EARLY).to(tl.float32)
+        beta, decay = tl.sigmoid(b.to(tl.float32)), tl.exp(log_decay(a, rate, bias))
         k_scale, q_scale = tl.rsqrt(tl.sum(k * k) + L2_EPS), tl.rsqrt((tl.sum(q * q) + L2_EPS) * OP.key_dim)
         change = beta * k_scale * (v - decay * k_scale * tl.sum(state * k[:, None], 0))
         state = state * decay + k[:, None] * change[None, :]
