@@ -124,8 +124,7 @@ class RoundedAtLoad(_Changed):
         self._quantization = quantization
 
     def change(self, model, folder):
-        tied = model.lm_head.weight is model.get_input_embeddings().weight
-        head = None if tied and self._quantization == "fp8" else model.lm_head.weight
+        head = None if self._quantization == "fp8" else model.lm_head.weight
         for name, weight in model.named_parameters():
             if weight is head or (weight.ndim > 1 and "proj" in name):
                 blocks = weight.data.split(32 if self._quantization == "int8" else weight.shape[-1], -1)

@@ -25,8 +25,8 @@ def lower_weights(model: Model, options: EngineOptions, form: Format, stored: St
         raise OptionError(f"quantization is {options.quantization!r}, but the checkpoint is already in FP8")
     head = {weight for step in model.head.steps for weight in step.weights.values()}
     tables = {step.weights["weight"] for step in model.steps() if isinstance(step.op, Embedding)}
-    # In FP8, SmolLM2's tied head would add 2% to the perplexity: twice as much as all the rest.
-    rounds_head = options.quantization != "fp8" or head.isdisjoint(tables)
+    # In FP8, SmolLM2-135M's head would add over 2% to the perplexity: twice as much as all the rest.
+    rounds_head = options.quantization != "fp8"
     for step, matrices in _matrix_steps(model):
         if form.schemes:
             parts = [
