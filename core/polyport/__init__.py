@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from polyport.async_llm import AsyncLLM
     from polyport.llm import LLM
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "LLM",
     "AsyncLLM",

@@ -4,21 +4,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from msgspec import Struct
+
 FinishReason = Literal["stop", "length", "abort", "error"]
 
 
-@dataclass(slots=True, unsafe_hash=True)  # a frozen one takes three times as long to make
-class Logprob:
+class Logprob(Struct, gc=False):  # a step makes hundreds, which the collector would go through again and again
     """Taken before temperature and penalties."""
 
     logprob: float
     rank: int
     """1 for the likeliest token."""
-    decoded_token: str | None = field(default=None, compare=False)
+    decoded_token: str | None = None
     """None if the model has no tokenizer."""
-
-    def __reduce__(self) -> tuple[type, tuple[float, int, str | None]]:
-        return Logprob, (self.logprob, self.rank, self.decoded_token)  # faster than the default
 
 
 TokenLogprobs = dict[int, Logprob]

@@ -25,8 +25,8 @@ class CudaPlatform(Accelerator):
     visible_devices_variable = "CUDA_VISIBLE_DEVICES"
 
     cache_format = CacheFormat("HND", 16)
-    prompt_replay_sizes = (16, 32, 64, 128, 192, 256, 384, 512, 768, *range(1024, 2560, 128), *range(2560, 5121, 256))
-    launch_flops = 6e10
+    prompt_replay_sizes = (16, 32, 64, 128, 192, 256, 384, 512, 768, *range(1024, 2560, 128), *range(2560, 7681, 256))
+    launch_flops = 1.2e11
     mixed_replay_sizes = (32, 64, 128, 192, 256, *range(384, 1281, 128))
 
     def __init__(self, index: int | None = None) -> None:

@@ -187,12 +187,12 @@ class DecodeAttention(RotatingKernel):
         heads, platform = self.heads, self.platform
         load = sequences * heads.kv_heads / platform.parallelism
         head_bytes, group = heads.tile_dim * self.ops[-1].dtype.itemsize, power_of_two(self.tokens * heads.group)
-        is_narrow = bool(self.ops[-1].cache_dtype)
-        stored_bytes = heads.tile_dim if is_narrow else head_bytes
+        stored_bytes = heads.tile_dim if self.ops[-1].cache_dtype else head_bytes
+        is_crowded = load > (1 if stored_bytes <= 128 else 14) and self._prepare
         if self.tokens > 1:
             keys, warps, stages, depth = 64, 4, 3, 2
-        elif (shares or (load > (7.5 if is_narrow else 14) and self._prepare)) and head_bytes <= 256 and group <= 16:
-            keys, warps, stages, depth = min(4096 // stored_bytes, 8192 // head_bytes, 64), 1, 3, 4
+        elif (shares or is_crowded) and head_bytes <= 256 and group <= 16:
+            keys, warps, stages, depth = min(4096 // stored_bytes, 8192 // head_bytes, 64), 1, 3, 4 if shares else 8
         elif shares or not self._prepare:  # beside prompt rows: one variant, which the probe compiled
             keys, warps, stages, depth = 64, 2, 3, 4
         elif load <= 0.25:

@@ -1,9 +1,11 @@
 """Batch files: JSON Lines in, and the same rows out with their results."""
 
 import json
-from dataclasses import asdict, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import asdict
 
 from polyport.errors import RequestError
 from polyport.results import CompletionOutput, RequestOutput

@@ -45,20 +45,22 @@ class PagePool:
             return None
         for page in revived:
             del self._evictable[page]
-        pages = [*shared, *[self._take() for _ in range(count)]]
+        pages = [*shared, *self._take(count)]
         for page in pages:
             holders[page] += 1
         return pages
 
-    def _take(self) -> int:
-        if self._spare:
-            return self._spare.pop()
-        if len(self._holders) < self.size:
-            self._holders.append(0)
-            return len(self._holders) - 1
-        page, _ = self._evictable.popitem(last=False)
-        del self._page_of[self._key_of.pop(page)]
-        return page
+    def _take(self, count: int) -> list[int]:
+        pages, used = self._spare[: -count - 1 : -1], len(self._holders)
+        del self._spare[len(self._spare) - len(pages) :]
+        untouched = range(used, min(used + count - len(pages), self.size))
+        pages += untouched
+        self._holders += [0] * len(untouched)
+        for _ in range(count - len(pages)):
+            page, _ = self._evictable.popitem(last=False)
+            del self._page_of[self._key_of.pop(page)]
+            pages.append(page)
+        return pages
 
     def publish(self, page: int, key: bytes) -> None:
         """Offer a full page to later requests."""
