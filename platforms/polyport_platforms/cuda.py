@@ -26,7 +26,6 @@ class CudaPlatform(Accelerator):
 
     cache_format = CacheFormat("HND", 16)
     prompt_replay_sizes = (16, 32, 64, 128, 192, 256, 384, 512, 768, *range(1024, 2560, 128), *range(2560, 7681, 256))
-    launch_flops = 1.2e11
     mixed_replay_sizes = (32, 64, 128, 192, 256, *range(384, 1281, 128))
 
     def __init__(self, index: int | None = None) -> None:
@@ -34,6 +33,7 @@ class CudaPlatform(Accelerator):
         self.capability = self.properties.major, self.properties.minor
         self.parallelism = self.properties.multi_processor_count
         self.local_memory = self.properties.shared_memory_per_block_optin
+        self.launch_flops = 1.2e11 if self.capability[0] in (9, 10) else 4e10  # an H100's, and a third of that
         self.features = frozenset({"nvidia", "triton", "float32_products"})
         self.rules = (*self._vision_rules(), *self._decoder_rules(), Rule("triton"))
         if self.capability >= (8, 0):

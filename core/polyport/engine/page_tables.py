@@ -31,9 +31,10 @@ class PageTables:
     def update(self, schedule: Schedule[Answer]) -> None:
         """On the host. The device follows in `of`."""
         self._changes, self._admitted, width = [], {answer.seat for answer in schedule.admitted}, self._width
-        if schedule.grown:
+        # A new sequence's pages all travel below. Its seat's row in the last table may be another's by now.
+        if grown := [each for each in schedule.grown if each[0].seat not in self._admitted]:
             places, pages = list[int](), list[int]()
-            for answer, index in schedule.grown:
+            for answer, index in grown:
                 seat, page = answer.seat, answer.pages[index]
                 self.host[seat, index], self._counts[seat] = page, index + 1
                 places += seat * width + index, self._rows.get(seat, seat) * width + index

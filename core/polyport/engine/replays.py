@@ -15,7 +15,7 @@ from polyport.engine.schedule import Schedule
 from polyport.engine.shapes import MIXED, StepShape, basic_shapes
 from polyport.layers.chain import Chain
 from polyport.layers.model import Model
-from polyport.ops import Linear
+from polyport.ops import Experts, Linear, Op
 from polyport.platform import Platform
 from polyport.progress import progress_bar
 from polyport.recording import Recorder, Recording
@@ -60,8 +60,7 @@ class Replays(Generic[_T]):
         @cache
         def hides_launches(rows: int) -> bool:
             working = kernels(RowKind.CONTINUED, rows, False)
-            products = (op for each in working for op in each.ops if isinstance(op, Linear) and not op.float32_output)
-            flops = 2 * rows * sum(op.in_features * op.out_features for op in products)
+            flops = 2 * rows * sum(_weights_per_row(op) for each in working for op in each.ops)
             return flops > platform.launch_flops * len(working)
 
         shapes = [shape for shape in basic_shapes(platform, capacity) if shape.kind in kinds]
@@ -127,11 +126,12 @@ class Replays(Generic[_T]):
         return Recording(self.recorder, partial(function, inputs), inputs.batch)
 
     def record_all(self, then: Callable[[StepShape], object] | None = None) -> None:
-        """All but the rare shapes. Largest first, so that the others fit in its memory."""
+        """All but the rare shapes. The longest prompt comes first even so, and then all others fit in its memory."""
         sharing = self._families[RowKind.DECODE, False, True]
         if sharing:
             self._run_plainly(self._run, sharing[-1])
-        shapes = [shape for shape in reversed(self.shapes) if not shape.is_rare]
+        longest = [shape for shape in self._families[RowKind.CONTINUED, False, False][-1:] if shape.is_long]
+        shapes = longest + [shape for shape in reversed(self.shapes) if not shape.is_rare]
         with progress_bar("Recording steps", len(shapes), "size") as bar:
             for shape in shapes:
                 self.get(shape)
@@ -151,6 +151,13 @@ class Replays(Generic[_T]):
         kernels = [kernel for chain in self._chains for kernel, *_ in chain.kernels(kind, rows, adapted)]
         working = {each for each in set(kernels) if any(op and not op.free and op.needs_kernel for op in each.ops)}
         return [kernel for kernel in kernels if kernel in working]
+
+
+def _weights_per_row(op: Op | None) -> int:
+    """Only a few rows reach the head."""
+    if isinstance(op, Experts):
+        return 3 * op.top_k * op.width * op.inner
+    return op.in_features * op.out_features if isinstance(op, Linear) and not op.float32_output else 0
 
 
 def _chains(module: nn.Module) -> list[Chain]:
