@@ -24,7 +24,8 @@ def rehearsals(choices: Iterable[tuple[Phase, Choice]], platform: Platform) -> l
     if not platform.records_at_start:
         return []
     sizes = dict.fromkeys((RowKind.DECODE, RowKind.VERIFY), platform.replay_sizes)
-    sizes[RowKind.CONTINUED] = platform.prompt_replay_sizes
+    # Long prompts have many sizes, and few variants.
+    sizes[RowKind.CONTINUED] = tuple(n for n in platform.prompt_replay_sizes if n <= 1024 or n.bit_count() == 1)
     steps: dict[Candidate, dict[tuple[Extent, ...], None]] = {}
     for phase, choice in choices:
         if choice.candidate.backend != REFERENCE:
