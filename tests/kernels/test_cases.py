@@ -25,7 +25,7 @@ from support.covering import cover, covering_cases
 from support.platforms import HAS_GPU, chip_like, triton_platform
 from support.tilings import tiling_cases
 
-CPU, GPU = open_platform("cpu"), triton_platform()
+CPU, GPU = open_platform("cpu"), triton_platform("register_operands")
 NEWEST = GPU if HAS_GPU else chip_like("sm90")
 """Unlike the plain interpreted platform, it has FP8 arithmetic and copies whole tiles."""
 

@@ -34,7 +34,7 @@ class InterpretedPlatform(HostPlatform):
     """Emulates a GPU: our Triton kernels run in the interpreter, which has no bfloat16."""
 
     name = "interpreted"
-    features = frozenset({"triton", "register_operands"})
+    features = frozenset({"triton"})
     dtypes = (torch.float16, torch.float32)
     rules = (Rule("triton"),)
     parallelism = 4
@@ -58,5 +58,10 @@ def chip_like(name):
     return platform
 
 
-def triton_platform():
-    return open_platform("cuda") if HAS_GPU else InterpretedPlatform()
+def triton_platform(*features):
+    """Whole models leave out `register_operands`, whose small tiles would take half of the interpreter's time."""
+    if HAS_GPU:
+        return open_platform("cuda")
+    platform = InterpretedPlatform()
+    platform.features |= set(features)
+    return platform
