@@ -50,9 +50,8 @@ class Tiling:
 
     @property
     def options(self) -> dict[str, int]:
-        return {"num_warps": self.warps, "num_stages": self.stages} | (
-            {"maxnreg": self.registers} if self.registers else {}
-        )
+        limit = {"maxnreg": self.registers} if self.registers else {}  # only NVIDIA's compiler knows this one
+        return {"num_warps": self.warps, "num_stages": self.stages, **limit}
 
 
 def flash_tiling(op: AttentionOp, platform: Platform) -> Tiling:

@@ -2,6 +2,7 @@
 
 import logging
 import socket
+import threading
 from collections import Counter
 from typing import Any
 
@@ -38,6 +39,8 @@ def _serve_store(host: str) -> distributed.TCPStore:
 class RayLauncher(Launcher):
     def __init__(self, model: str, options: dict[str, Any], platform: Platform, size: int) -> None:
         self._joined, self._actors = not ray.is_initialized(), list[Any]()
+        self._asking = threading.Lock()
+        """One thread watches the workers, and another may shut Ray down."""
         try:
             if self._joined:
                 ray.init(address="auto", logging_level=logging.WARNING, log_to_driver=False)
@@ -83,6 +86,10 @@ class RayLauncher(Launcher):
         return [(*place, actor) for place, actor in zip(found, actors, strict=True)]
 
     def failure(self) -> str | None:
+        with self._asking:
+            return self._first_ended()
+
+    def _first_ended(self) -> str | None:
         for ended in ray.wait(list(self._work), timeout=0)[0] if self._actors else ():
             try:
                 ray.get(ended)
@@ -96,8 +103,9 @@ class RayLauncher(Launcher):
             ray.kill(actor)
 
     def close(self, patience: float = 0) -> None:
-        while self._actors:
-            ray.kill(self._actors.pop())
-        if self._joined:
-            self._joined = False
-            ray.shutdown()
+        with self._asking:
+            while self._actors:
+                ray.kill(self._actors.pop())
+            if self._joined:
+                self._joined = False
+                ray.shutdown()
