@@ -228,7 +228,8 @@ class DecodeAttention(RotatingKernel):
 
     def run(self, plan: Plan, steps: Steps, *tensors: Tensor) -> Tensors:
         norm, attention, q, rotation = self.ops[0] and steps[0], steps[-1], tensors[0], self.rotation
-        out, tiling, slots, angles = q.new_empty((len(q), self.heads.heads * self.heads.dim)), plan.tiling, *plan[3:5]
+        out = q.new_empty((len(q), self.heads.heads * self.heads.dim))
+        tiling, slots, angles = plan.tiling, plan.slots, plan.angles
         if plan.prefixes:
             if self._prepare:
                 self._prepare.run((slots, angles), steps[:3], *tensors)

@@ -55,8 +55,8 @@ class Tiling:
 
 
 def flash_tiling(op: AttentionOp, platform: Platform) -> Tiling:
-    heads, is_narrow = Heads.of(op), op.dtype.itemsize == 2 and not getattr(op, "cache_dtype", None)
-    if "warp_groups" in platform.features and heads.page_size and heads.tile_dim == 128 and is_narrow:
+    heads, is_16_bit = Heads.of(op), op.dtype.itemsize == 2 and not getattr(op, "cache_dtype", None)
+    if "warp_groups" in platform.features and heads.page_size and heads.tile_dim == 128 and is_16_bit:
         return Tiling(128, 64, 8, 3, 128)  # two fit a processor, so one's softmax runs beside the other's products
     for tiling in (Tiling(128, 64, 8, 5), Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 3), Tiling(64, 32, 4, 3)):
         # Where the page table is read first, two stages make one buffer.

@@ -102,7 +102,7 @@ class Scheduler(Generic[S]):
         Only the loading of adapters depends on time. So a rank that follows another waits for them, and is told after
         how many `admissions` its leader had to stop for one.
         """
-        self._catch_up()
+        self._publish_deferred()
         schedule = Schedule[S]()
         budget = self._add_running(schedule)
         if self._capacity.drafts or self.states:
@@ -198,10 +198,10 @@ class Scheduler(Generic[S]):
         schedule.chunks.append(Chunk(sequence, start, sequence.computed, sequence.decoding))
         if self.states:
             self.states.advance(sequence.trail, start, sequence.computed, decoding=False)
-        self._catch_up()
+        self._publish_deferred()
         self._unpublished = sequence
         if self.states or self._waiting:  # prompts that arrive together compute their common prefix once
-            self._catch_up()
+            self._publish_deferred()
         return sequence.computed - start
 
     def _has_adapter(self, schedule: Schedule[S], sequence: S) -> bool:
@@ -280,7 +280,7 @@ class Scheduler(Generic[S]):
         return True
 
     def _vacate(self, sequence: S) -> None:
-        self._catch_up()
+        self._publish_deferred()
         del self._running[sequence]
         if sequence.page_keys and self._latest_hits.get(sequence.page_keys[0]) is sequence:
             del self._latest_hits[sequence.page_keys[0]]
@@ -293,7 +293,7 @@ class Scheduler(Generic[S]):
         sequence.drafts = []
         sequence.pages, sequence.seat, sequence.computed, sequence.decoding = [], -1, 0, False
 
-    def _catch_up(self) -> None:
+    def _publish_deferred(self) -> None:
         if self._unpublished:
             self._publish(self._unpublished)
             self._unpublished = None
